@@ -1,0 +1,24 @@
+"""Train networks that are coupled by several losses, with provably right gradients."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from cycletrain.engine.lightning import lightning_updater
+    from cycletrain.engine.updater import StepReport, Updater
+
+__version__ = "0.1.0"
+__all__ = ["StepReport", "Updater", "lightning_updater"]
+
+# Resolved on first use, so that `cycletrain --help` needs no torch, and `Updater` no Lightning.
+_HOMES = {
+    "StepReport": "cycletrain.engine.updater",
+    "Updater": "cycletrain.engine.updater",
+    "lightning_updater": "cycletrain.engine.lightning",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'cycletrain' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

@@ -1,0 +1,38 @@
+"""Errors that are the user's to mend, and the pieces their messages share."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+
+_MOST_LISTED = 100
+
+
+class Refusal(ValueError):
+    """Says what was found, where, and what to do. The command line prints it without a traceback."""
+
+
+def refuse_all(heading: str, problems: Sequence[str]) -> None:
+    """Raise one refusal that lists every problem, if there is any."""
+    if len(problems) == 1:
+        raise Refusal(problems[0])
+    if problems:
+        lines = [f"  - {problem}" for problem in problems[:_MOST_LISTED]]
+        if len(problems) > _MOST_LISTED:
+            lines.append(f"  ... and {len(problems) - _MOST_LISTED} more")
+        raise Refusal("\n".join([f"{heading} has {len(problems)} problems:", *lines]))
+
+
+def nearest(word: str, valid: Iterable[str]) -> str:
+    """The valid name most like `word`. Dotted keys also match by their last part."""
+
+    def likeness(name: str) -> float:
+        whole = difflib.SequenceMatcher(None, word.lower(), name.lower()).ratio()
+        last = difflib.SequenceMatcher(None, word.rpartition(".")[2], name.rpartition(".")[2]).ratio()
+        return whole + last
+
+    return max(valid, key=likeness)
+
+
+def require_counts(minimum: int = 1, **values: object) -> None:
+    for name, value in values.items():
+        if isinstance(value, bool) or not isinstance(value, int) or value < minimum:
+            raise Refusal(f"{name} is {value!r}, but must be a whole number of at least {minimum}.")
