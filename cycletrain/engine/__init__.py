@@ -1,0 +1,1 @@
+"""Gradients and updates for several optimisers. Nothing here knows of images."""

@@ -1,0 +1,54 @@
+"""Every private PyTorch name that we rely on. `tests/engine/test_internals.py` fails when one changes."""
+
+import torch
+from torch import Tensor
+from torch.amp import GradScaler
+from torch.optim import SGD, Optimizer
+
+# Autograd raises a plain RuntimeError for both faults, so only the words tell them apart.
+FREED_GRAPH = "backward through the graph a second time"
+MODIFIED_IN_PLACE = "modified by an inplace operation"
+
+# One kernel for a whole list of tensors. They have no public names.
+foreach_add_ = torch._foreach_add_
+foreach_mul_ = torch._foreach_mul_
+foreach_sub = torch._foreach_sub
+
+
+def foreach_norm(tensors: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    return list(torch._foreach_norm(tensors, 2, dtype=dtype))
+
+
+def loss_scale(scaler: GradScaler) -> Tensor:
+    """The scaler's own tensor, once it has scaled a loss. The public `get_scale` waits for the device."""
+    assert scaler._scale is not None
+    return scaler._scale
+
+
+def can_skip_on_device(optimizer: Optimizer) -> bool:
+    """Whether `step_unless` is safe for this optimiser's next step."""
+    if not getattr(optimizer, "_step_supports_amp_scaling", False):
+        return False
+    for group in optimizer.param_groups:
+        if not group.get("fused"):
+            return False
+        # Fused SGD allocates its momentum uninitialised, and a skipped first step would leave it so.
+        if isinstance(optimizer, SGD) and group["momentum"]:
+            moving = (parameter for parameter in group["params"] if parameter.grad is not None)
+            if any(parameter not in optimizer.state for parameter in moving):
+                return False
+    return True
+
+
+def step_unless(overflow: Tensor, optimizer: Optimizer) -> None:
+    """Step a fused optimiser whose kernel does nothing if `overflow` is 1. GradScaler does the same."""
+    vars(optimizer).update(grad_scale=None, found_inf=overflow)
+    try:
+        optimizer.step()
+    finally:
+        del vars(optimizer)["grad_scale"], vars(optimizer)["found_inf"]
+
+
+def is_lightning_wrapper(optimizer: Optimizer) -> bool:
+    """By name, because the engine must not import Lightning."""
+    return any(cls.__name__ in ("LightningOptimizer", "_FabricOptimizer") for cls in type(optimizer).__mro__)

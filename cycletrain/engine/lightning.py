@@ -1,0 +1,55 @@
+"""The Updater inside a LightningModule."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.core.optimizer import LightningOptimizer
+from torch.optim import Optimizer
+
+from cycletrain.engine.updater import Updater
+
+
+def lightning_updater(
+    module: LightningModule, optimizers: Mapping[str, Optimizer], *, max_norm: float | None = None
+) -> Updater:
+    """An Updater that uses the trainer's loss scale, and makes `global_step` count batches.
+
+    Call it in `configure_optimizers`, and return the same optimisers so that checkpoints hold them.
+    """
+    if module.automatic_optimization:
+        raise ValueError(
+            f"{type(module).__name__} uses automatic optimisation, so Lightning would step as well. "
+            "Set self.automatic_optimization = False in its __init__."
+        )
+    try:
+        trainer = module.trainer
+    except RuntimeError as error:
+        raise ValueError(
+            "The module has no trainer yet. Make the Updater in configure_optimizers."
+        ) from error
+
+    # It goes first, because callbacks ahead of it would see the previous count.
+    callbacks: list[Callback] = vars(trainer)["callbacks"]
+    if not any(isinstance(callback, _CountBatches) for callback in callbacks):
+        callbacks.insert(0, _CountBatches())
+
+    # Lightning's wrapper would update the loss scale at each optimiser's step.
+    raw = {
+        owner: optimizer.optimizer if isinstance(optimizer, LightningOptimizer) else optimizer
+        for owner, optimizer in optimizers.items()
+    }
+    return Updater(raw, scaler=getattr(trainer.precision_plugin, "scaler", None), max_norm=max_norm)
+
+
+class _CountBatches(Callback):
+    """Advances `global_step` once per batch.
+
+    Lightning counts the steps of wrapped optimisers, so raw ones would leave it at 0, and `max_steps` and
+    periodic checkpoints would never fire. The counter has no public name.
+    """
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        progress = trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress
+        progress.increment_ready()
+        progress.increment_completed()
