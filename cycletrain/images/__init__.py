@@ -1,0 +1,1 @@
+"""Reading, colour, resizing and similarity of images."""
