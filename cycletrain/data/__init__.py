@@ -1,0 +1,1 @@
+"""Finding, pairing and sampling training images."""

@@ -1,0 +1,119 @@
+"""Reading an HR folder, and pairing it with an LR folder."""
+
+import re
+import unicodedata
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from tqdm import tqdm
+
+from cycletrain.errors import Refusal
+from cycletrain.images.pixels import ImagePair, Pixels, crop_to_multiple, narrow
+from cycletrain.images.read import SUFFIXES, read_image
+from cycletrain.images.resize import bicubic_down
+
+# DIV2K names the LR of 0001.png 0001x4.png.
+_SCALE_SUFFIX = re.compile(r"(?P<stem>.+?)_?[xX](?P<scale>\d)")
+
+
+def read_pairs(hr_dir: Path, lr_dir: Path | None, scale: int) -> tuple[list[ImagePair], list[str]]:
+    """The sound pairs, sorted by name, and every problem found. Without `lr_dir`, LR is made by bicubic."""
+    problems: list[str] = []
+    hr_files = _list_images(hr_dir, problems)
+    partners: dict[str, Path] = {}
+    if lr_dir is not None:
+        lr_files = _list_images(lr_dir, problems)
+        if not hr_files or not lr_files:
+            return [], problems
+        partners = _match(hr_files, lr_files, hr_dir, lr_dir, scale, problems)
+
+    def load(name: str) -> tuple[ImagePair | None, list[str]]:
+        return _read_pair(name, hr_files[name], partners.get(name), scale)
+
+    pairs = []
+    with ThreadPoolExecutor(4) as pool:
+        loading = pool.map(load, hr_files)
+        for pair, faults in tqdm(loading, "Reading", len(hr_files), leave=False, delay=2, disable=None):
+            problems += faults
+            if pair is not None and (lr_dir is None or pair.name in partners):
+                pairs.append(pair)
+    return pairs, problems
+
+
+def bicubic_pair(name: str, hr: Pixels, scale: int) -> ImagePair:
+    hr = crop_to_multiple(hr, scale)
+    # An image smaller than one LR pixel has an empty LR, and is left out later like any small image.
+    return ImagePair(name, bicubic_down(hr, scale) if hr.size else hr, hr)
+
+
+def _list_images(folder: Path, problems: list[str]) -> dict[str, Path]:
+    """The folder's images by stem. Hidden files and those of other kinds are passed over."""
+    try:
+        entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
+    except FileNotFoundError:
+        problems.append(f"{folder} does not exist.")
+        return {}
+    except OSError as error:
+        problems.append(f"{folder} cannot be listed as a folder: {error.strerror}.")
+        return {}
+    files: dict[str, Path] = {}
+    for entry in entries:
+        if entry.suffix.lower() in SUFFIXES and not entry.is_dir():
+            # macOS and Linux spell accented names differently.
+            first = files.setdefault(unicodedata.normalize("NFC", entry.stem), entry)
+            if first != entry:
+                problems.append(f"{first} and {entry} have the same stem. Rename or remove one.")
+    if not files:
+        inside = [entry.name for entry in entries if entry.is_dir()]
+        hint = f" Subfolders are not searched; it has {', '.join(inside[:8])}." if inside else ""
+        problems.append(f"{folder} holds no PNG, JPEG, WebP, TIFF or BMP images.{hint}")
+    return dict(sorted(files.items()))
+
+
+def _match(
+    hr_files: dict[str, Path],
+    lr_files: dict[str, Path],
+    hr_dir: Path,
+    lr_dir: Path,
+    scale: int,
+    problems: list[str],
+) -> dict[str, Path]:
+    partners: dict[str, Path] = {}
+    other_scales: dict[str, Path] = {}
+    for lr_stem, path in lr_files.items():
+        stem, suffixed = lr_stem, _SCALE_SUFFIX.fullmatch(lr_stem)
+        if stem not in hr_files and suffixed and suffixed["stem"] in hr_files:
+            stem = suffixed["stem"]
+            if int(suffixed["scale"]) != scale:
+                other_scales[stem] = path
+                continue
+        if stem not in hr_files:
+            problems.append(f"{path} has no HR partner in {hr_dir}.")
+        elif partners.setdefault(stem, path) != path:
+            problems.append(f"{hr_files[stem]} has two LR partners, {partners[stem]} and {path}. Remove one.")
+    for stem, path in hr_files.items():
+        if stem not in partners:
+            hint = f" {other_scales[stem].name} is not for scale {scale}." if stem in other_scales else ""
+            problems.append(f"{path} has no LR partner in {lr_dir}.{hint}")
+    return partners
+
+
+def _read_pair(
+    name: str, hr_path: Path, lr_path: Path | None, scale: int
+) -> tuple[ImagePair | None, list[str]]:
+    images, problems = [], []
+    for path in [hr_path] if lr_path is None else [hr_path, lr_path]:
+        try:
+            images.append(narrow(read_image(path)))
+        except Refusal as refusal:
+            problems.append(str(refusal))
+    if problems:
+        return None, problems
+    if lr_path is None:
+        return bicubic_pair(name, images[0], scale), []
+    hr, lr = images
+    height, width = (side // scale for side in hr.shape[:2])
+    if lr.shape[:2] != (height, width):
+        found = f"{lr.shape[1]}x{lr.shape[0]}"
+        return None, [f"{lr_path} is {found}, but {hr_path} at scale {scale} needs {width}x{height}."]
+    return ImagePair(name, lr, crop_to_multiple(hr, scale)), []

@@ -1,0 +1,1 @@
+"""Scoring models by the protocol that papers use."""

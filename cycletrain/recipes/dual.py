@@ -1,0 +1,19 @@
+"""One loss with two owners: dual regression (DRN, Guo et al. 2020)."""
+
+from cycletrain.data.patches import Pair
+from cycletrain.recipes.base import Recipe
+
+
+class Dual(Recipe):
+    """The generator's output must match HR, and must also lead the degenerator back to LR."""
+
+    comparisons = {"generator": ("reconstruction",), "degenerator": ("reconstruction",)}
+
+    def training_step(self, batch: Pair) -> None:
+        for lr, hr in self.parts(batch):
+            restored_hr = self.generator(lr)
+            cycled_lr = self.degenerator(restored_hr)
+            primal = self.total("generator", reconstruction=(restored_hr, hr))
+            dual = self.total("degenerator", reconstruction=(cycled_lr, lr))
+            self.updater.backward(primal + dual, "generator", "degenerator")
+        self.updater.step()
