@@ -1,0 +1,61 @@
+# docs/configuration.md explains every key.
+defaults:
+  - _self_
+  - generator: small
+  - degenerator: conv
+  - recipe: cycle
+  - experiment: null
+
+data:
+  hr: null  # null: the demo photos
+  lr: null  # null: made from HR by bicubic
+  val_hr: null  # null: a few training images are held out
+  val_lr: null
+  flip: auto  # flips and quarter turns; auto: only when LR is made here
+  zooms: auto  # factors by which HR is also shrunk; auto: six, for a small set whose LR is made here
+
+scale: 4
+color: luma
+
+steps: 3000  # batches
+batch_size: 16
+patch_size: 18  # LR pixels
+accumulate: 1  # micro-batches that one batch is split into
+seed: 0
+precision: auto
+devices: 1
+
+optim:
+  generator:
+    learning_rate: 2e-4  # a generator's own file may raise it
+    optimizer:
+      _target_: torch.optim.Adam
+      _partial_: true
+    schedule:
+      _target_: cycletrain.engine.schedule.Schedule
+      shape: linear
+      warmup: 0.03  # of the run
+  degenerator:
+    learning_rate: 1e-3
+    optimizer:
+      _target_: torch.optim.Adam
+      _partial_: true
+    schedule:
+      _target_: cycletrain.engine.schedule.Schedule
+      shape: linear
+      warmup: 0.03
+max_norm: 0.1  # limit on each network's gradient norm; null: no clipping
+ema_decay: null  # of the generator's moving average, such as 0.999; null: none
+
+log_every: 25  # steps
+validate_every: 500
+checkpoint_every: 500
+
+run_dir: runs/${now:%Y-%m-%d_%H-%M-%S}
+resume: null
+init_from: null
+trust: false
+
+wandb:
+  mode: auto
+  project: cycletrain

@@ -1,0 +1,3 @@
+from cycletrain.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,102 @@
+"""Handing `cycletrain train` to Hydra, so that its launchers and sweepers work as in any Hydra app."""
+
+import argparse
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import hydra
+import yaml
+from hydra.core.hydra_config import HydraConfig
+from hydra.errors import HydraException
+from hydra.types import RunMode
+from omegaconf import DictConfig
+from omegaconf.errors import OmegaConfBaseException
+
+from cycletrain.cli.overrides import explain, quote_paths
+from cycletrain.errors import Refusal, refuse_all
+from cycletrain.runs.compose import CONF_DIR, Request
+from cycletrain.runs.folder import RunFolder
+
+# The run folder is ours to make, after the checks. Hydra writes nothing but a sweep's multirun.yaml.
+_HYDRA_SETTINGS = (
+    "hydra/job_logging=none",
+    "hydra/hydra_logging=none",
+    "hydra.run.dir=.",
+    "hydra.output_subdir=null",
+    "hydra.sweep.dir='${path:${run_dir}}'",
+)
+
+
+def launch(arguments: argparse.Namespace) -> None:
+    flags = _flags(arguments)
+    overrides = quote_paths(arguments.overrides, sweep=arguments.multirun)
+    if arguments.multirun:
+        for override in arguments.overrides:
+            if override.startswith("run_dir="):
+                RunFolder(Path(override.removeprefix("run_dir=")).expanduser()).require_unused()
+    refusals: list[str] = []
+
+    @hydra.main(config_path=str(CONF_DIR), config_name="train", version_base="1.3")
+    def job(config: DictConfig) -> float:
+        from cycletrain.runs.train import train
+
+        settings = HydraConfig.get()
+        sweep_folder = Path(settings.runtime.output_dir) if settings.mode == RunMode.MULTIRUN else None
+        try:
+            return train(Request.of_job(config, list(settings.overrides.task)), sweep_folder)
+        except Refusal as refusal:
+            # A sweep goes on to its other jobs, and then raises only the first error.
+            label = f"Job {settings.job.num} ({settings.job.override_dirname}): " if sweep_folder else ""
+            refusals.append(f"{label}{refusal}")
+            raise
+
+    try:
+        with _command_line([*flags, *_HYDRA_SETTINGS, *overrides]):
+            job()
+    except Refusal:
+        refuse_all("The sweep", refusals)
+        raise
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
+        raise Refusal(explain(error)) from error
+
+
+def _flags(arguments: argparse.Namespace) -> list[str]:
+    if arguments.resolve and not arguments.cfg:
+        raise Refusal("--resolve goes with --cfg.")
+    if arguments.multirun and arguments.cfg:
+        raise Refusal("--cfg prints one job's config, so it cannot go with --multirun.")
+    if arguments.config_dir is not None:
+        _refuse_shadowed_files(arguments.config_dir)
+    switches = [f"--{name}" for name in ("multirun", "resolve") if getattr(arguments, name)]
+    values = {"config-dir": arguments.config_dir, "config-name": arguments.config_name, "cfg": arguments.cfg}
+    return switches + [f"--{name}={value}" for name, value in values.items() if value is not None]
+
+
+def _refuse_shadowed_files(folder: Path) -> None:
+    """Hydra would silently prefer our file to the user's of the same name."""
+    problems = []
+    for packaged in sorted(CONF_DIR.rglob("*.yaml")):
+        own = folder / packaged.relative_to(CONF_DIR)
+        if own.is_file() and own.read_bytes() != packaged.read_bytes():
+            problems.append(
+                f"{own} would be ignored, because cycletrain has a config of that name. Rename it."
+            )
+    refuse_all(str(folder), problems)
+
+
+@contextmanager
+def _command_line(words: list[str]) -> Iterator[None]:
+    """Hydra reads `sys.argv`, and without this variable prints errors itself and exits with status 1."""
+    argv, full_error = sys.argv, os.environ.get("HYDRA_FULL_ERROR")
+    sys.argv, os.environ["HYDRA_FULL_ERROR"] = [argv[0], *words], "1"
+    try:
+        yield
+    finally:
+        sys.argv = argv
+        if full_error is None:
+            del os.environ["HYDRA_FULL_ERROR"]
+        else:
+            os.environ["HYDRA_FULL_ERROR"] = full_error

@@ -1,0 +1,68 @@
+"""Between the user's words and Hydra's: paths on the way in, errors on the way out."""
+
+import re
+from typing import cast
+
+import hydra
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import MissingConfigException, OverrideParseException
+from omegaconf import DictConfig, OmegaConf
+
+from cycletrain.errors import nearest
+from cycletrain.runs.compose import CONF_DIR, default_config
+from cycletrain.runs.keys import Config, leaves
+from cycletrain.runs.settings import unknown_key
+
+_PATH_KEYS = ("data.hr", "data.lr", "data.val_hr", "data.val_lr", "run_dir", "resume", "init_from")
+
+
+def quote_paths(overrides: list[str], *, sweep: bool) -> list[str]:
+    """Hydra's grammar rejects accents, brackets and `=` in a bare value, and reads `007` as a number."""
+    quoted = []
+    for override in overrides:
+        key, equals, value = override.partition("=")
+        if equals and key.lstrip("+") in _PATH_KEYS and not re.match(r"""['"]|\[.*\]$|.*\$\{""", value):
+            override = f"{key}={','.join(map(_quote, value.split(',') if sweep else [value]))}"
+        quoted.append(override)
+    return quoted
+
+
+def _quote(path: str) -> str:
+    return path if path == "null" else QuotedString(path, Quote.single).with_quotes()
+
+
+def explain(error: Exception) -> str:
+    """One message for an error that Hydra met while composing."""
+    text = str(error).strip()
+    if isinstance(error, OverrideParseException):
+        return (
+            f"Cannot parse {error.override!r}: {text.splitlines()[0]}. "
+            "Write KEY=VALUE, and quote unusual characters twice: \"key='a(b)'\"."
+        )
+    if isinstance(error, MissingConfigException) and error.options and error.missing_cfg_file:
+        group, _, choice = error.missing_cfg_file.rpartition("/")
+        options = ", ".join(error.options)
+        return (
+            f"Unknown {group} {choice!r}. The nearest is {nearest(choice, error.options)}, among {options}."
+        )
+    if match := re.match(r"Could not override '(.+?)'\.\s+To append", text):
+        key = match[1]
+        message = unknown_key(key, _valid_keys(error.__cause__))
+        if "_target_" in str(getattr(error.__cause__, "parent_node", "")):
+            message += f" To add an argument or a loss term, write +{key}=..."
+        return message
+    return f"{text} {str(error.__cause__).splitlines()[0]}" if error.__cause__ else text
+
+
+def _valid_keys(cause: BaseException | None) -> list[str]:
+    """The default keys, and those beside the misspelt one, which may come from the user's own files."""
+    with hydra.initialize_config_dir(str(CONF_DIR), version_base="1.3"):
+        defaults = default_config()
+    keys = [*leaves(defaults), *defaults, "experiment"]
+    parent = getattr(cause, "parent_node", None)
+    if isinstance(parent, DictConfig):
+        prefix = str(getattr(cause, "full_key", "")).rpartition(".")[0]
+        if prefix:
+            keys = [key for key in keys if not key.startswith(f"{prefix}.")]
+            keys += leaves({prefix: cast(Config, OmegaConf.to_container(parent))})
+    return keys

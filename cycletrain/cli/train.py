@@ -1,0 +1,35 @@
+"""Train a generator and a degenerator. With no arguments, on the demo photos."""
+
+import argparse
+from pathlib import Path
+
+_EXAMPLES = """\
+examples:
+  cycletrain train data.hr=photos scale=2 color=rgb
+  cycletrain train data.hr=hr data.lr=lr generator=edsr recipe=dual steps=20000
+  cycletrain train resume=runs/2026-01-31_12-00-00
+  cycletrain train -m seed=0,1,2
+
+groups:
+  recipe       cycle, supervised, dual
+  generator    small, compact, edsr, rrdb
+  degenerator  conv, linear
+  experiment   your own files, through --config-dir
+
+`cycletrain train --cfg job` prints every key with its value."""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog, parser.formatter_class = _EXAMPLES, argparse.RawDescriptionHelpFormatter
+    parser.add_argument("overrides", metavar="KEY=VALUE", nargs="*", default=[], help="Hydra overrides")
+    parser.add_argument("-m", "--multirun", action="store_true", help="a job for each of key=a,b,c")
+    parser.add_argument("-cd", "--config-dir", metavar="DIR", type=Path, help="a folder of your own configs")
+    parser.add_argument("-cn", "--config-name", metavar="NAME", help="a config to use in place of train.yaml")
+    parser.add_argument("-c", "--cfg", choices=("job", "hydra", "all"), help="print the config, and stop")
+    parser.add_argument("--resolve", action="store_true", help="with --cfg: resolve interpolations")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from cycletrain.cli.hydra_app import launch
+
+    launch(arguments)

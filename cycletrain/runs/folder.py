@@ -1,0 +1,118 @@
+"""The run folder: its files, its lock, and writes that never leave half a file."""
+
+import itertools
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+import yaml
+from filelock import FileLock, Timeout
+
+from cycletrain.errors import Refusal
+from cycletrain.runs.formats import require_known_format
+from cycletrain.runs.keys import Config
+
+_LOCK = ".lock"
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def config(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.csv"
+
+    @property
+    def summary(self) -> Path:
+        return self.path / "summary.json"
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.path / "last.ckpt"
+
+    def weights(self, network: str) -> Path:
+        return self.path / f"{network}.safetensors"
+
+    def read_config(self) -> Config:
+        try:
+            config = yaml.safe_load(self.config.read_bytes())
+        except (FileNotFoundError, NotADirectoryError) as error:
+            reason = "it has no config.yaml" if self.path.exists() else "it does not exist"
+            raise Refusal(f"{self.path} is not a run folder: {reason}.") from error
+        except yaml.YAMLError as error:
+            raise Refusal(f"{self.config} is not valid YAML: {error}") from error
+        require_known_format(config.get("format_version") if isinstance(config, dict) else None, self.config)
+        return config
+
+    def write_config(self, config: Config) -> None:
+        with replacing(self.config) as file:
+            file.write(yaml.safe_dump(config, sort_keys=False, allow_unicode=True).encode())
+
+    def require_unused(self) -> None:
+        if self.config.exists():
+            raise Refusal(
+                f"{self.path} already holds a run, and runs are never overwritten. "
+                f"Choose another run_dir, or continue it with resume={self.path}."
+            )
+        if self.path.exists() and (
+            not self.path.is_dir() or any(not entry.name.startswith(".") for entry in self.path.iterdir())
+        ):
+            raise Refusal(f"{self.path} exists and is not an empty folder. Choose another run_dir.")
+
+    def reserve_nearby(self) -> "RunFolder":
+        """Make this folder, or the first of name-2, name-3... that no one else has."""
+        for number in itertools.count(1):
+            path = self.path if number == 1 else self.path.with_name(f"{self.path.name}-{number}")
+            if not path.exists():
+                try:
+                    path.mkdir(parents=True)
+                except FileExistsError:
+                    continue
+                return RunFolder(path)
+        raise AssertionError("unreachable")
+
+    def copy_from(self, other: "RunFolder") -> None:
+        """Take what continuing `other` needs. Its wandb run stays its own."""
+        for source in (other.metrics, other.checkpoint):
+            if source.exists():
+                with source.open("rb") as original, replacing(self.path / source.name) as copy:
+                    shutil.copyfileobj(original, copy)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The system releases the lock when the process ends, however it ends."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(self.path / _LOCK, timeout=0)
+        try:
+            lock.acquire()
+        except Timeout as error:
+            raise Refusal(f"Another process is training in {self.path}. Stop it first.") from error
+        try:
+            yield
+        finally:
+            lock.release()
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Write beside `path`, and take its place only when whole."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise Refusal(f"{path} cannot be written: {error.strerror}. Any earlier version is whole.") from error
+    finally:
+        partial.unlink(missing_ok=True)

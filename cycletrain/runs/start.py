@@ -1,0 +1,111 @@
+"""Where a run starts from: nothing, another model's weights, or its own checkpoint."""
+
+import copy
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from cycletrain.errors import Refusal, refuse_all
+from cycletrain.runs.checkpoint import RECORD_KEY, read_checkpoint
+from cycletrain.runs.compose import Request
+from cycletrain.runs.folder import RunFolder
+from cycletrain.runs.keys import Config, copy_key, differences, is_under, leaves
+from cycletrain.runs.settings import Settings, check_settings
+from cycletrain.runs.targets import require_trust
+from cycletrain.runs.weights import SavedNetwork, read_model
+
+# Folders may move. That they still hold the same training images is checked once they are read.
+_MAY_CHANGE_ON_RESUME = (
+    *("steps", "log_every", "validate_every", "checkpoint_every", "precision", "accumulate", "devices"),
+    *("data.hr", "data.lr", "data.val_hr", "data.val_lr", "wandb", "run_dir", "resume", "trust"),
+)
+
+
+@dataclass(frozen=True)
+class Start:
+    settings: Settings
+    weights: dict[str, SavedNetwork] = field(default_factory=dict)
+    checkpoint: dict[str, Any] | None = None
+
+    @property
+    def step(self) -> int:
+        return 0 if self.checkpoint is None else self.checkpoint["global_step"]
+
+
+def find_start(request: Request) -> Start:
+    config = request.resolved({})
+    if config.get("resume") is not None:
+        return _resume(request, RunFolder(Path(str(config["resume"])).expanduser().absolute()))
+    settings = check_settings(config)
+    return Start(settings) if settings.init_from is None else _fine_tune(request, settings)
+
+
+def _fine_tune(request: Request, settings: Settings) -> Start:
+    """The model supplies the architecture, scale and colour, except where the user chose them."""
+    weights = _read_initial_weights(settings)
+    inherited: Config = {}
+    for role, saved in weights.items():
+        for key, value in (("scale", saved.scale), ("color", saved.color)):
+            if request.chose(key) and getattr(settings, key) != value:
+                raise Refusal(
+                    f"{key} is {getattr(settings, key)}, but {saved.path} was trained with {value}."
+                )
+            inherited[key] = value
+        if not request.chose(role):
+            if not settings.trust:
+                require_trust(saved.node, saved.path, "trust=true")
+            inherited[role] = saved.node
+    return Start(check_settings(request.resolved(inherited)), weights)
+
+
+def _read_initial_weights(settings: Settings) -> dict[str, SavedNetwork]:
+    if settings.init_from is None:
+        return {}
+    path = Path(settings.init_from)
+    if path.name == "bicubic" and not path.exists():
+        raise Refusal("init_from is bicubic, which has no weights. Name a run folder or a weights file.")
+    return read_model(path)
+
+
+def _resume(request: Request, folder: RunFolder) -> Start:
+    """The saved config, with what the user chose now on top of it."""
+    if folder.path.is_file():
+        raise Refusal(f"resume takes a run folder, not a file. Did you mean resume={folder.path.parent}?")
+    saved = folder.read_config()
+    if request.value("trust") is not True:
+        require_trust(saved, folder.config, "trust=true")
+    # Other keys are derived from these, and must not fall back to their defaults' values.
+    asked = request.resolved(
+        {key: saved.get(key) for key in ("scale", "color", "init_from") if not request.chose(key)}
+    )
+    config = copy.deepcopy(saved) | {"run_dir": str(folder.path)}
+    for key in sorted(request.chosen | {"trust"}):
+        # A group's name stands for its choice of file, not for every default in that file.
+        copy_key(f"{key}._target_" if key in ("generator", "degenerator", "recipe") else key, asked, config)
+    settings = check_settings(config)
+
+    if folder.checkpoint.exists():
+        start = Start(settings, checkpoint=read_checkpoint(folder.checkpoint))
+    elif folder.weights("generator").exists():
+        raise Refusal(
+            f"{folder.checkpoint} is missing, so the run cannot continue. "
+            f"Start a new one from its weights with init_from={folder.path}."
+        )
+    else:
+        start = Start(settings, _read_initial_weights(settings))
+    _refuse_changes(start, saved if start.checkpoint is None else start.checkpoint[RECORD_KEY]["config"])
+    return start
+
+
+def _refuse_changes(start: Start, trained: Config) -> None:
+    now = start.settings.model_dump()
+    was, asked = leaves(trained), leaves(now)
+    problems = [
+        f"{key} cannot change on resume: the run has {was.get(key)!r}, not {asked.get(key)!r}. "
+        "To change it, start a new run with init_from."
+        for key in differences(trained, now)
+        if not is_under(key, _MAY_CHANGE_ON_RESUME)
+    ]
+    if start.settings.steps < start.step:
+        problems.append(f"steps is {start.settings.steps}, but the run has already made {start.step}.")
+    refuse_all("Resuming", problems)

@@ -1,0 +1,88 @@
+"""The wandb run. It never prompts, and its failures never end the training."""
+
+import logging
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Literal, TypeAlias
+
+import wandb
+from PIL import Image
+
+from cycletrain.errors import Refusal
+from cycletrain.runs.settings import Settings, WandbSettings
+
+logger = logging.getLogger(__name__)
+
+Mode: TypeAlias = Literal["online", "offline", "disabled"]
+
+
+def choose_mode(settings: WandbSettings) -> Mode:
+    if settings.mode in ("offline", "disabled"):
+        return settings.mode
+    if settings.mode == "auto":
+        # `wandb offline` and WANDB_MODE are the user's word as well.
+        preferred = os.environ.get("WANDB_MODE") or wandb.setup().settings.mode
+        if preferred == "disabled":
+            return "disabled"
+        return "online" if preferred not in ("offline", "dryrun") and _logged_in() else "offline"
+    if not _logged_in():
+        raise Refusal("wandb.mode is online, but you are not logged in. Run `wandb login`, or use offline.")
+    return "online"
+
+
+def _logged_in() -> bool:
+    try:
+        return wandb.login(prompt=False, verify=False)
+    except wandb.Error:
+        return False
+
+
+class Tracker:
+    def __init__(self, settings: Settings, mode: Mode, run_id: str, group: str | None) -> None:
+        self._run: wandb.Run | None = None
+        attempts: dict[Mode, tuple[Mode, ...]] = {"online": ("online", "offline"), "offline": ("offline",)}
+        folder = Path(settings.run_dir)
+        for attempt in attempts.get(mode, ()):
+            with self._tolerating(f"start {attempt}"):
+                self._run = wandb.init(
+                    dir=folder,
+                    project=settings.wandb.project,
+                    name=folder.name if group is None else f"{group}/{folder.name}",
+                    group=group,
+                    id=run_id,
+                    resume="allow" if attempt == "online" else None,
+                    config=settings.model_dump(),
+                    mode=attempt,
+                    # Its capture of the console would fill the log with the progress bar.
+                    settings=wandb.Settings(console="off", silent=True),
+                )
+                offline = "offline. To upload, run `wandb sync` in the run folder."
+                logger.info("wandb: %s", self._run.url if attempt == "online" else offline)
+                break
+
+    def log(self, step: int, values: Mapping[str, float], samples: Mapping[str, Image.Image]) -> None:
+        if self._run is None:
+            return
+        with self._tolerating("log"):
+            # The step is also given under the name that Lightning's users plot against.
+            row: dict[str, object] = {"trainer/global_step": step, **values}
+            if samples:
+                row["val/samples"] = [wandb.Image(image, caption=name) for name, image in samples.items()]
+            self._run.log(row, step=step, commit=True)
+
+    def finish(self, *, failed: bool) -> None:
+        """Without this, the next job of a sweep would log into the same run."""
+        if self._run is not None:
+            with self._tolerating("finish"):
+                self._run.finish(exit_code=int(failed))
+
+    @contextmanager
+    def _tolerating(self, action: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            logger.warning(
+                "wandb could not %s (%s). Training goes on, and metrics.csv is whole.", action, error
+            )

@@ -1,0 +1,76 @@
+"""Scoring a run's networks on its validation images."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from PIL import Image
+from torch import nn
+
+from cycletrain.errors import Refusal
+from cycletrain.evaluation.protocol import (
+    Score,
+    bicubic_output,
+    can_score,
+    mean_score,
+    network_output,
+    score,
+    upscale,
+)
+from cycletrain.evaluation.samples import sample_strip
+from cycletrain.images.pixels import Color, ImagePair, round_to_8_bits
+
+_MOST_SAMPLES = 4
+_LR_BORDER = 1
+
+
+@dataclass(frozen=True)
+class Validation:
+    scores: dict[str, float]
+    """By their logged names, such as `val/psnr`."""
+    samples: dict[str, Image.Image]
+
+
+class Validator:
+    def __init__(self, pairs: Sequence[ImagePair], scale: int, color: Color) -> None:
+        self._pairs, self._scale, self._color = pairs, scale, color
+        self._bicubic = [score(bicubic_output(pair.lr, scale), pair.hr, scale) for pair in pairs]
+
+    def rehearse(self, networks: Mapping[str, nn.Module]) -> None:
+        """Try the largest image now, rather than find out after the training that it cannot be scored."""
+        pair = max(self._pairs, key=lambda pair: pair.hr.size)
+        try:
+            self._validate(networks, [pair])
+        except Refusal:
+            raise
+        except Exception as error:
+            raise Refusal(
+                f"The networks cannot run on the validation image {pair.name}: {error!r}"
+            ) from error
+
+    def validate(self, networks: Mapping[str, nn.Module]) -> Validation:
+        return self._validate(networks, self._pairs)
+
+    def _validate(self, networks: Mapping[str, nn.Module], pairs: Sequence[ImagePair]) -> Validation:
+        scale, color = self._scale, self._color
+        scores: dict[str, list[Score]] = defaultdict(list)
+        samples: dict[str, Image.Image] = {}
+        for pair in pairs:
+            output = upscale(networks["generator"], pair, color)
+            scores["val/"].append(score(output, pair.hr, scale))
+            degraded = None
+            if "degenerator" in networks:
+                degraded = round_to_8_bits(network_output(networks["degenerator"], pair.hr, color))
+                if can_score(pair.lr, _LR_BORDER):
+                    scores["val/degenerator/"].append(score(degraded, pair.lr, _LR_BORDER))
+                restored = network_output(networks["generator"], degraded, color)
+                scores["val/round_trip/"].append(score(restored, pair.hr, scale))
+            if len(samples) < _MOST_SAMPLES:
+                samples[pair.name] = sample_strip(pair, output, degraded, color)
+        scores["val/bicubic_"] = self._bicubic
+        means = {
+            prefix + name: value
+            for prefix, each in scores.items()
+            for name, value in mean_score(each)._asdict().items()
+        }
+        return Validation(means, samples)

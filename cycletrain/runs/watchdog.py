@@ -1,0 +1,88 @@
+"""Stops a run whose steps keep being skipped, and says which loss term is the cause."""
+
+import logging
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from cycletrain.data.patches import Pair
+from cycletrain.engine.tally import Count
+from cycletrain.engine.updater import MIN_LOSS_SCALE
+from cycletrain.errors import Refusal
+from cycletrain.recipes import Recipe
+
+logger = logging.getLogger(__name__)
+
+# Above the 16 overflows that take a new fp16 loss scale from 65,536 down to 1.
+PATIENCE = 25
+
+
+class Watchdog:
+    """Judges each logging interval, so that it reads nothing from the device that logging does not."""
+
+    def __init__(self, recipe: Recipe, step: int, steps: int) -> None:
+        self._recipe, self._steps = recipe, steps
+        self._terms = [f"{name}/{term.name}" for name, each in recipe.learners.items() for term in each.terms]
+        self._step, self._skipped = step, int(recipe.skipped_steps)
+        self._recently_skipped = 0
+        self._warned: set[str] = set()
+
+    def check(self, step: int, counts: Mapping[str, Count], loss_scale: float | None, batch: Pair) -> None:
+        total = int(self._recipe.skipped_steps)
+        elapsed, skipped = step - self._step, total - self._skipped
+        self._step, self._skipped = step, total
+        self._recently_skipped = self._recently_skipped + skipped if 2 * skipped >= elapsed else 0
+        broken = [name for name in self._terms if name in counts and counts[name].finite < counts[name].seen]
+
+        # A short fp16 run may be spent on finding its loss scale. Any other that mostly skipped has failed.
+        wasted = step == self._steps and 2 * total > step and (broken or loss_scale is None)
+        collapsed = loss_scale is not None and loss_scale <= MIN_LOSS_SCALE
+        if self._recently_skipped >= PATIENCE or wasted or collapsed:
+            raise Refusal(
+                f"Training stopped at step {step}, with {total} steps skipped: {self._cause(broken, batch)} "
+                "No skipped step changed the weights."
+            )
+        for name in broken:
+            if name not in self._warned:
+                self._warned.add(name)
+                logger.warning("The loss term %s was not finite in some batch up to step %d.", name, step)
+
+    def _cause(self, broken: list[str], batch: Pair) -> str:
+        if len(broken) == len(self._terms) > 1:
+            return (
+                f"every loss term is not finite ({', '.join(broken)}), so a network's output is not. "
+                "Lower the learning rate, or use precision=bf16 or fp32."
+            )
+        if broken:
+            return f"{_list_terms(broken)} not finite. Mend that loss, or set its weight to 0."
+        if steep := self._terms_with_broken_gradients(batch):
+            return (
+                f"{_list_terms(steep)} finite, but the gradient is not. "
+                "Look for a square root, a fractional power or a logarithm at zero."
+            )
+        return "the loss terms are finite, but the gradients are not. Try precision=bf16 or fp32."
+
+    def _terms_with_broken_gradients(self, batch: Pair) -> list[str]:
+        """Run the last batch again, differentiating each term alone."""
+        recipe = self._recipe
+        found: dict[str, None] = {}
+
+        def inspect(network: str, term: str, value: Tensor) -> None:
+            for owner in recipe.learners:
+                try:
+                    grads = recipe.updater.gradients(value, owner, retain_graph=True)
+                except (ValueError, RuntimeError):  # The term does not reach this owner's live graph.
+                    continue
+                if not all(grad.isfinite().all() for grad in grads if grad is not None):
+                    found[f"{network}/{term}"] = None
+
+        recipe.term_hook = inspect
+        try:
+            recipe.trainer.strategy.training_step(batch)
+        finally:
+            recipe.term_hook = None
+        return list(found)
+
+
+def _list_terms(names: list[str]) -> str:
+    return f"the loss term {names[0]} is" if len(names) == 1 else f"the loss terms {', '.join(names)} are"
