@@ -6,13 +6,14 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import cast
 
 import hydra
 import yaml
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
 from hydra.types import RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from cycletrain.cli.overrides import explain, quote_paths
@@ -40,27 +41,31 @@ def launch(arguments: argparse.Namespace) -> None:
     refusals: list[str] = []
 
     @hydra.main(config_path=str(CONF_DIR), config_name="train", version_base="1.3")
-    def job(config: DictConfig) -> float:
+    def job(config: DictConfig) -> float | None:
         from cycletrain.runs.train import train
 
         settings = HydraConfig.get()
+        words = cast(list[str], OmegaConf.to_container(settings.overrides.task, resolve=False))
         sweep_folder = Path(settings.runtime.output_dir) if settings.mode == RunMode.MULTIRUN else None
         try:
-            return train(Request.of_job(config, list(settings.overrides.task)), sweep_folder)
-        except Refusal as refusal:
-            # A sweep goes on to its other jobs, and then raises only the first error.
-            label = f"Job {settings.job.num} ({settings.job.override_dirname}): " if sweep_folder else ""
-            refusals.append(f"{label}{refusal}")
+            return train(Request.of_job(config, words), sweep_folder)
+        except (Refusal, OSError) as refusal:
+            if sweep_folder is None:
+                refusals.append(str(refusal))  # Raised from here, Hydra would add a line of its own.
+                return None
+            # A sweeper must learn that the job failed. Hydra runs the rest, then raises only the first error.
+            refusals.append(f"Job {settings.job.num}: {refusal}")
             raise
 
     try:
         with _command_line([*flags, *_HYDRA_SETTINGS, *overrides]):
             job()
-    except Refusal:
-        refuse_all("The sweep", refusals)
-        raise
+    except (Refusal, OSError):
+        if not refusals:
+            raise
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         raise Refusal(explain(error)) from error
+    refuse_all("The sweep", refusals)
 
 
 def _flags(arguments: argparse.Namespace) -> list[str]:

@@ -12,7 +12,7 @@ from torch import Tensor
 from cycletrain.data.augment import Variant
 from cycletrain.data.draws import draw
 from cycletrain.errors import Refusal
-from cycletrain.images.pixels import CHANNELS, Color, Pixels, to_tensor
+from cycletrain.images.pixels import CHANNELS, Color, Pixels, standard_layout, to_tensor
 
 logger = logging.getLogger(__name__)
 
@@ -86,7 +86,7 @@ class PatchSampler:
         rows, columns = (offsets * layout[:, 1:, None]).unbind(1)
         index = (layout[:, :1] + rows)[:, :, None] + columns[:, None, :]
         crops = self._pixels.index_select(0, index.flatten()).to(self._device)
-        crops = crops.view(*index.shape, -1).permute(0, 3, 1, 2).contiguous()
+        crops = standard_layout(crops.view(*index.shape, -1).permute(0, 3, 1, 2))
         if crops.dtype == torch.uint8:
             return crops / 255
         return (crops.int() & 0xFFFF) / 65535

@@ -53,10 +53,16 @@ def luma(image: Tensor) -> Tensor:
     return (16 + 65.481 * red + 128.553 * green + 24.966 * blue) / 255
 
 
+def standard_layout(images: Tensor) -> Tensor:
+    """Plain NCHW strides. `contiguous` leaves a one-channel tensor looking channels-last, which spreads
+    through a user's convolutions and breaks their `view`."""
+    return images.flatten().view(images.shape)
+
+
 def to_tensor(pixels: Pixels, color: Color, dtype: torch.dtype = torch.float32) -> Tensor:
     """1 x C x H x W values from 0 to 1."""
     image = torch.from_numpy(pixels.copy()).to(dtype).div_(peak(pixels)).permute(2, 0, 1)[None]
-    return luma(image) if color == "luma" else image.expand(-1, 3, -1, -1).contiguous()
+    return standard_layout(luma(image) if color == "luma" else image.expand(-1, 3, -1, -1))
 
 
 def round_to_8_bits(image: Tensor) -> Tensor:

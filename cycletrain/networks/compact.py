@@ -4,6 +4,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cycletrain.errors import require_counts
+from cycletrain.images.pixels import standard_layout
 from cycletrain.networks.layers import conv3x3
 
 
@@ -25,4 +26,4 @@ class Compact(nn.Module):
     def forward(self, lr: Tensor) -> Tensor:
         # The sum takes the input's precision, so autocast rounds only the detail.
         subpixels = self.body(lr) + lr.repeat_interleave(self.scale**2, dim=1)
-        return F.pixel_shuffle(subpixels, self.scale).contiguous()
+        return standard_layout(F.pixel_shuffle(subpixels, self.scale))

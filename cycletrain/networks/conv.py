@@ -4,6 +4,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cycletrain.errors import require_counts
+from cycletrain.images.pixels import standard_layout
 from cycletrain.networks.layers import conv3x3
 
 
@@ -21,4 +22,4 @@ class ConvDegenerator(nn.Module):
 
     def forward(self, hr: Tensor) -> Tensor:
         correction = self.body(F.pixel_unshuffle(hr - 0.5, self.scale))
-        return (F.avg_pool2d(hr, self.scale) + correction).contiguous()
+        return standard_layout(F.avg_pool2d(hr, self.scale) + correction)

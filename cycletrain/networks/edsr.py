@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cycletrain.errors import Refusal, require_counts
+from cycletrain.images.pixels import standard_layout
 from cycletrain.networks.layers import conv3x3, upscaling_stages
 
 _MEAN = 0.44
@@ -32,7 +33,7 @@ class EDSR(nn.Module):
     def forward(self, lr: Tensor) -> Tensor:
         features = self.conv_first(lr - _MEAN)
         features = features + self.conv_after_body(self.body(features))
-        return self.conv_last(self.upsample(features)).to(lr.dtype).contiguous() + _MEAN
+        return standard_layout(self.conv_last(self.upsample(features)).to(lr.dtype) + _MEAN)
 
 
 class _ResidualBlock(nn.Module):

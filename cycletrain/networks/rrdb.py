@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cycletrain.errors import require_counts
+from cycletrain.images.pixels import standard_layout
 from cycletrain.networks.layers import conv3x3, upscaling_stages
 
 _SLOPE = 0.2
@@ -32,7 +33,7 @@ class RRDB(nn.Module):
         for number, factor in enumerate(self.stages, start=1):
             conv = self.get_submodule(f"conv_up{number}")
             features = F.leaky_relu(conv(F.interpolate(features, scale_factor=factor)), _SLOPE)
-        return self.conv_last(F.leaky_relu(self.conv_hr(features), _SLOPE)).to(lr.dtype).contiguous()
+        return standard_layout(self.conv_last(F.leaky_relu(self.conv_hr(features), _SLOPE)).to(lr.dtype))
 
 
 class _TripleBlock(nn.Module):

@@ -4,7 +4,7 @@ import itertools
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -86,6 +86,14 @@ class RunFolder:
             if source.exists():
                 with source.open("rb") as original, replacing(self.path / source.name) as copy:
                     shutil.copyfileobj(original, copy)
+
+    def discard(self) -> None:
+        """Remove what a new run wrote before its first step, so that the name can be used again."""
+        shutil.rmtree(self.path / "wandb", ignore_errors=True)
+        for path in (self.config, self.metrics, self.path / _LOCK):
+            path.unlink(missing_ok=True)
+        with suppress(OSError):
+            self.path.rmdir()
 
     @contextmanager
     def locked(self) -> Iterator[None]:

@@ -42,6 +42,7 @@ def _logged_in() -> bool:
 class Tracker:
     def __init__(self, settings: Settings, mode: Mode, run_id: str, group: str | None) -> None:
         self._run: wandb.Run | None = None
+        self._failed_to: set[str] = set()
         attempts: dict[Mode, tuple[Mode, ...]] = {"online": ("online", "offline"), "offline": ("offline",)}
         folder = Path(settings.run_dir)
         for attempt in attempts.get(mode, ()):
@@ -83,6 +84,6 @@ class Tracker:
         try:
             yield
         except Exception as error:
-            logger.warning(
-                "wandb could not %s (%s). Training goes on, and metrics.csv is whole.", action, error
-            )
+            if action not in self._failed_to:
+                self._failed_to.add(action)
+                logger.warning("wandb could not %s (%s). Training and metrics.csv go on.", action, error)

@@ -70,6 +70,8 @@ def train(request: Request, sweep_folder: Path | None = None) -> float:
             failed = False
         finally:
             tracker.finish(failed=failed)
+            if failed and resumed is None and recipe.global_step == 0:
+                folder.discard()
 
     if monitor.interruption.signal is not None:
         command = shlex.join(["cycletrain", "train", f"resume={folder.path}"])

@@ -1,0 +1,88 @@
+"""Stand-ins for a user's own networks, losses and recipes."""
+
+import os
+import signal
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from cycletrain.recipes import Recipe
+
+
+class Tiny(nn.Module):
+    """Has what trips trainers up: dropout, buffers, tied and unused weights, and a `view`."""
+
+    def __init__(self, channels, scale):
+        super().__init__()
+        self.scale = scale
+        self.first = nn.Conv2d(channels, 8, 3, padding=1)
+        self.norm, self.dropout = nn.BatchNorm2d(8), nn.Dropout(0.2)
+        self.last = nn.Conv2d(8, channels * scale**2, 3, padding=1)
+        self.alias = self.first
+        self.unused = nn.Parameter(torch.ones(3))
+
+    def forward(self, lr):
+        features = self.first(lr)
+        features = features.view(len(lr), -1).view(features.shape)
+        detail = self.last(self.dropout(self.norm(features)))
+        return F.interpolate(lr, scale_factor=self.scale) + 0.01 * F.pixel_shuffle(detail, self.scale)
+
+
+class Counting(nn.Module):
+    """L1, with something done to it at chosen calls. The count is a buffer, so it resumes."""
+
+    def __init__(self, at=None):
+        super().__init__()
+        self.at = at
+        self.register_buffer("calls", torch.zeros((), dtype=torch.int64))
+
+    def forward(self, prediction, target):
+        self.calls += 1
+        loss = F.l1_loss(prediction, target)
+        return self.spoil(loss) if self.at is None or int(self.calls) in self.at else loss
+
+
+class NotANumber(Counting):
+    def spoil(self, loss):
+        return loss * torch.nan
+
+
+class SteepAtZero(Counting):
+    def spoil(self, loss):
+        return loss + (loss * 0).sqrt()
+
+
+class Signalling(Counting):
+    """Signals its own process in the middle of a batch, if SEND_SIGNAL says which signal."""
+
+    def spoil(self, loss):
+        if name := os.environ.get("SEND_SIGNAL"):
+            os.kill(os.getpid(), getattr(signal, name))
+        return loss
+
+
+def edges(prediction, target, power=1):
+    return (prediction - target).diff(dim=-1).abs().pow(power).mean()
+
+
+def per_image(prediction, target):
+    return (prediction - target).abs().mean((1, 2, 3))
+
+
+def inverse_steps(step, steps):
+    return 1 / (step + 1)
+
+
+class Alternating(Recipe):
+    comparisons = {"generator": ("reconstruction",), "degenerator": ("reconstruction",)}
+
+    def training_step(self, batch):
+        for lr, hr in self.parts(batch):
+            loss = self.total("degenerator", reconstruction=(self.degenerator(hr), lr))
+            self.updater.backward(loss, "degenerator")
+        self.updater.step()
+        for _, hr in self.parts(batch):
+            loss = self.total("generator", reconstruction=(self.generator(self.degenerator(hr)), hr))
+            self.updater.backward(loss, "generator")
+        self.updater.step()

@@ -1,0 +1,34 @@
+import ast
+
+import pytest
+
+from tests.support import ROOT
+
+# A part may import only those in the layers below its own. Networks are injected, so only runs knows them.
+LAYERS = [
+    {"cli"},
+    {"runs"},
+    {"recipes", "networks"},
+    {"engine", "losses", "data", "evaluation"},
+    {"images"},
+    {"errors", "__version__"},
+]
+NEVER = {"engine": {"images"}, "networks": {"engine", "losses", "data", "evaluation"}}
+
+
+def imported_parts(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{path} has a relative import"
+            names = [f"{node.module}.{alias.name}" for alias in node.names]
+        else:
+            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+        yield from (name.split(".")[1] for name in names if name.startswith("cycletrain."))
+
+
+@pytest.mark.parametrize("part", sorted(path.parent.name for path in ROOT.glob("cycletrain/*/__init__.py")))
+def test_imports_point_one_way(part):
+    (depth,) = [index for index, layer in enumerate(LAYERS) if part in layer]
+    allowed = {part}.union(*LAYERS[depth + 1 :]) - NEVER.get(part, set())
+    for path in (ROOT / "cycletrain" / part).rglob("*.py"):
+        assert set(imported_parts(path)) <= allowed, path
