@@ -24,6 +24,8 @@ accumulate: 1  # micro-batches that one batch is split into
 seed: 0
 precision: auto
 devices: 1
+fast: true  # false: the plain path, with nothing fused, compiled or captured
+compile: auto  # auto: when the run is long enough to repay it
 
 optim:
   generator:

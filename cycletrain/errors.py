@@ -24,10 +24,13 @@ def refuse_all(heading: str, problems: Sequence[str]) -> None:
 def nearest(word: str, valid: Iterable[str]) -> str:
     """The valid name most like `word`. Dotted keys also match by their last part."""
 
+    word = word.lower()
+    if word.rpartition(".")[2] == "lr" and not word.startswith("d"):
+        word = word.removesuffix("lr") + "learning_rate"  # Here `lr` means images, but not to a newcomer.
+
     def likeness(name: str) -> float:
-        whole = difflib.SequenceMatcher(None, word.lower(), name.lower()).ratio()
-        last = difflib.SequenceMatcher(None, word.rpartition(".")[2], name.rpartition(".")[2]).ratio()
-        return whole + last
+        parts = (word, name.lower()), (word.rpartition(".")[2], name.lower().rpartition(".")[2])
+        return sum(difflib.SequenceMatcher(None, *pair).ratio() for pair in parts)
 
     return max(valid, key=likeness)
 

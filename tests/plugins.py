@@ -1,13 +1,14 @@
 """Stand-ins for a user's own networks, losses and recipes."""
 
 import os
+import random
 import signal
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from cycletrain.recipes import Recipe
+from cycletrain.recipes import Cycle, Pair, Recipe
 
 
 class Tiny(nn.Module):
@@ -16,7 +17,7 @@ class Tiny(nn.Module):
     def __init__(self, channels, scale):
         super().__init__()
         self.scale = scale
-        self.first = nn.Conv2d(channels, 8, 3, padding=1)
+        self.first = nn.Conv2d(channels, 8, 3, padding=1, bias=False)
         self.norm, self.dropout = nn.BatchNorm2d(8), nn.Dropout(0.2)
         self.last = nn.Conv2d(8, channels * scale**2, 3, padding=1)
         self.alias = self.first
@@ -27,6 +28,13 @@ class Tiny(nn.Module):
         features = features.view(len(lr), -1).view(features.shape)
         detail = self.last(self.dropout(self.norm(features)))
         return F.interpolate(lr, scale_factor=self.scale) + 0.01 * F.pixel_shuffle(detail, self.scale)
+
+
+class EvenOnly(nn.Sequential):
+    def __init__(self, channels, scale):
+        super().__init__(
+            nn.PixelUnshuffle(2), nn.LazyConv2d(4 * channels * scale**2, 1), nn.PixelShuffle(2 * scale)
+        )
 
 
 class Counting(nn.Module):
@@ -66,6 +74,10 @@ def edges(prediction, target, power=1):
     return (prediction - target).diff(dim=-1).abs().pow(power).mean()
 
 
+def detached(prediction, target):
+    return F.l1_loss(prediction.detach(), target)
+
+
 def per_image(prediction, target):
     return (prediction - target).abs().mean((1, 2, 3))
 
@@ -86,3 +98,63 @@ class Alternating(Recipe):
             loss = self.total("generator", reconstruction=(self.generator(self.degenerator(hr)), hr))
             self.updater.backward(loss, "generator")
         self.updater.step()
+
+
+class DeclaredAlternating(Alternating):
+    def variant(self, step):
+        return "plain"
+
+
+class CycleWithAnotherStep(Cycle):
+    def training_step(self, batch):
+        super().training_step(batch if self.global_step < 6 else Pair(1 - batch.lr, 1 - batch.hr))
+
+
+class EveryOtherStep(Recipe):
+    """The degenerator learns on even steps only."""
+
+    comparisons = Alternating.comparisons
+
+    def variant(self, step):
+        return step % 2
+
+    def training_step(self, batch):
+        lr, hr = batch
+        self.updater.backward(self.total("generator", reconstruction=(self.generator(lr), hr)), "generator")
+        if self.global_step % 2 == 0:
+            loss = self.total("degenerator", reconstruction=(self.degenerator(hr), lr))
+            self.updater.backward(loss, "degenerator")
+        self.updater.step()
+
+
+class OverflowOnDevice(nn.Module):
+    """L1, which is infinite at chosen calls, with no Python branch."""
+
+    def __init__(self, at):
+        super().__init__()
+        self.register_buffer("at", torch.tensor(at))
+        self.register_buffer("calls", torch.zeros((), dtype=torch.int64))
+
+    def forward(self, prediction, target):
+        self.calls.add_(1)
+        return F.l1_loss(prediction, target) / (self.at != self.calls).all()
+
+
+class ReadsBack(nn.Module):
+    def forward(self, prediction, target):
+        loss = F.l1_loss(prediction, target)
+        return loss / max(loss.item(), 0.01)
+
+
+class CountsInPython(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.calls = 0
+
+    def forward(self, prediction, target):
+        self.calls += 1
+        return F.l1_loss(prediction, target) * (1 + 10 * (self.calls > 10))
+
+
+def randomly_weighted(prediction, target):
+    return F.l1_loss(prediction, target) * (1 + 1e-6 * random.random())

@@ -16,7 +16,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from cycletrain.cli.overrides import explain, quote_paths
+from cycletrain.cli.overrides import allow_saved_keys, explain, quote_paths, starts_from_saved
 from cycletrain.errors import Refusal, refuse_all
 from cycletrain.runs.compose import CONF_DIR, Request
 from cycletrain.runs.folder import RunFolder
@@ -32,8 +32,14 @@ _HYDRA_SETTINGS = (
 
 
 def launch(arguments: argparse.Namespace) -> None:
-    flags = _flags(arguments)
     overrides = quote_paths(arguments.overrides, sweep=arguments.multirun)
+    from_saved = starts_from_saved(overrides)
+    if from_saved:
+        overrides = allow_saved_keys(overrides)
+    # Hydra would print the defaults, not the saved config that stands in their place.
+    only_printing = from_saved and arguments.cfg == "job"
+    flags = [] if only_printing else _output_flags(arguments)
+    flags += _search_flags(arguments)
     if arguments.multirun:
         for override in arguments.overrides:
             if override.startswith("run_dir="):
@@ -42,13 +48,18 @@ def launch(arguments: argparse.Namespace) -> None:
 
     @hydra.main(config_path=str(CONF_DIR), config_name="train", version_base="1.3")
     def job(config: DictConfig) -> float | None:
+        from cycletrain.runs.start import find_start
         from cycletrain.runs.train import train
 
         settings = HydraConfig.get()
         words = cast(list[str], OmegaConf.to_container(settings.overrides.task, resolve=False))
         sweep_folder = Path(settings.runtime.output_dir) if settings.mode == RunMode.MULTIRUN else None
         try:
-            return train(Request.of_job(config, words), sweep_folder)
+            request = Request.of_job(config, words)
+            if only_printing:
+                print(OmegaConf.to_yaml(find_start(request).settings.model_dump()), end="")
+                return None
+            return train(request, sweep_folder)
         except (Refusal, OSError) as refusal:
             if sweep_folder is None:
                 refusals.append(str(refusal))  # Raised from here, Hydra would add a line of its own.
@@ -60,24 +71,29 @@ def launch(arguments: argparse.Namespace) -> None:
     try:
         with _command_line([*flags, *_HYDRA_SETTINGS, *overrides]):
             job()
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
+        raise Refusal(explain(error)) from error
     except (Refusal, OSError):
         if not refusals:
             raise
-    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
-        raise Refusal(explain(error)) from error
     refuse_all("The sweep", refusals)
 
 
-def _flags(arguments: argparse.Namespace) -> list[str]:
-    if arguments.resolve and not arguments.cfg:
-        raise Refusal("--resolve goes with --cfg.")
-    if arguments.multirun and arguments.cfg:
+def _output_flags(arguments: argparse.Namespace) -> list[str]:
+    if arguments.cfg is None:
+        if arguments.resolve:
+            raise Refusal("--resolve goes with --cfg.")
+        return ["--multirun"] if arguments.multirun else []
+    if arguments.multirun:
         raise Refusal("--cfg prints one job's config, so it cannot go with --multirun.")
+    return [f"--cfg={arguments.cfg}", *(["--resolve"] if arguments.resolve else [])]
+
+
+def _search_flags(arguments: argparse.Namespace) -> list[str]:
     if arguments.config_dir is not None:
         _refuse_shadowed_files(arguments.config_dir)
-    switches = [f"--{name}" for name in ("multirun", "resolve") if getattr(arguments, name)]
-    values = {"config-dir": arguments.config_dir, "config-name": arguments.config_name, "cfg": arguments.cfg}
-    return switches + [f"--{name}={value}" for name, value in values.items() if value is not None]
+    values = {"config-dir": arguments.config_dir, "config-name": arguments.config_name}
+    return [f"--{name}={value}" for name, value in values.items() if value is not None]
 
 
 def _refuse_shadowed_files(folder: Path) -> None:

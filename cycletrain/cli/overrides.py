@@ -31,6 +31,16 @@ def _quote(path: str) -> str:
     return path if path == "null" else QuotedString(path, Quote.single).with_quotes()
 
 
+def starts_from_saved(overrides: list[str]) -> bool:
+    return any(re.match(r"\+*(resume|init_from)=(?!null$)", override) for override in overrides)
+
+
+def allow_saved_keys(overrides: list[str]) -> list[str]:
+    """A saved network has keys that the default one lacks. They are checked once it has been read."""
+    nested = r"(generator|degenerator|recipe|losses|optim)\.[\w.]+="
+    return [f"++{override}" if re.match(nested, override) else override for override in overrides]
+
+
 def explain(error: Exception) -> str:
     """One message for an error that Hydra met while composing."""
     text = str(error).strip()
@@ -47,11 +57,18 @@ def explain(error: Exception) -> str:
         )
     if match := re.match(r"Could not override '(.+?)'\.\s+To append", text):
         key = match[1]
-        message = unknown_key(key, _valid_keys(error.__cause__))
-        if "_target_" in str(getattr(error.__cause__, "parent_node", "")):
-            message += f" To add an argument or a loss term, write +{key}=..."
-        return message
+        parent = getattr(error.__cause__, "parent_node", None)
+        if isinstance(parent, DictConfig) and "_target_" in parent and not key.endswith(".lr"):
+            return _unknown_argument(key, parent)
+        adding = f" To add a loss term, write +{key}=..." if key.startswith("losses.") else ""
+        return unknown_key(key, _valid_keys(error.__cause__)) + adding
     return f"{text} {str(error.__cause__).splitlines()[0]}" if error.__cause__ else text
+
+
+def _unknown_argument(key: str, node: DictConfig) -> str:
+    siblings = [f"{key.rpartition('.')[0]}.{name!s}" for name in node if not str(name).startswith("_")]
+    message = unknown_key(key, siblings) if siblings else f"The config has no key {key}."
+    return f"{message} To pass {node._target_} another argument, write +{key}=..."
 
 
 def _valid_keys(cause: BaseException | None) -> list[str]:

@@ -8,7 +8,7 @@ from torch import Tensor
 _GOLDEN = 0x9E3779B97F4A7C15 - 2**64
 
 
-def draw(seed: int, step: int, places: Tensor) -> Tensor:
+def draw(seed: int, step: int | Tensor, places: Tensor) -> Tensor:
     """63 random bits for each of the int64 `places`, on their device."""
     stream = _mix(_mix(places.new_full((), seed) + _GOLDEN) + step)
     return _shift_right(_mix(stream + (places + 1) * _GOLDEN), 1)

@@ -1,8 +1,7 @@
 """Batches of random crops, gathered from images that are decoded once and kept as integers."""
 
-import itertools
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -56,18 +55,32 @@ class PatchSampler:
 
         pixels = pool.join()
         self._device = device
-        self._pixels = pixels.to(device) if _fits(pixels, device) else pixels
+        resident = _fits(pixels, device)
+        self._pixels = pixels.to(device) if resident else pixels
         self._views = torch.tensor(views, device=self._pixels.device)
         self._ends = self._views[:, -1].cumsum(0)
         self._crops = sum(view[-1] for view in views)
         self._places = torch.arange(batch_size, device=self._pixels.device)
+        self._step = torch.zeros((), dtype=torch.int64, device=self._pixels.device)
+        self._staged = None if resident else self._sample()
 
-    def batches(self, start: int) -> Iterator[Pair]:
-        return map(self.batch, itertools.count(start))
+    def seek(self, step: int) -> None:
+        """Stand at the batch that follows `step` finished ones. This is all that needs the host."""
+        self._step.fill_(step)
+        if self._staged is not None:
+            for staged, images in zip(self._staged, self._sample(), strict=True):
+                staged.copy_(images)
+
+    def current(self) -> Pair:
+        """By the same operations on the same tensors at every step, so that a graph can hold them."""
+        return self._sample() if self._staged is None else self._staged
 
     def batch(self, step: int) -> Pair:
-        """The batch that follows `step` finished ones."""
-        bits = draw(self._seed, step, self._places)
+        self.seek(step)
+        return self.current()
+
+    def _sample(self) -> Pair:
+        bits = draw(self._seed, self._step, self._places)
         crop = (bits >> 2) % self._crops
         index = torch.searchsorted(self._ends, crop, right=True)
         view = self._views[index]

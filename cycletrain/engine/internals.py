@@ -11,6 +11,7 @@ MODIFIED_IN_PLACE = "modified by an inplace operation"
 
 # One kernel for a whole list of tensors. They have no public names.
 foreach_add_ = torch._foreach_add_
+foreach_copy_ = torch._foreach_copy_
 foreach_mul_ = torch._foreach_mul_
 foreach_sub = torch._foreach_sub
 
@@ -25,8 +26,31 @@ def loss_scale(scaler: GradScaler) -> Tensor:
     return scaler._scale
 
 
+def scale_state(scaler: GradScaler, device: torch.device) -> list[Tensor]:
+    """The scale, and the count of steps since it last changed. A scaler makes both at its first use."""
+    if scaler._scale is None:
+        scaler.scale(torch.zeros((), device=device))
+    assert scaler._growth_tracker is not None
+    return [loss_scale(scaler), scaler._growth_tracker]
+
+
+def forget_unscaling(scaler: GradScaler) -> None:
+    """After a step that failed halfway. The public `update` would also change the scale."""
+    scaler._per_optimizer_states.clear()
+
+
+class SkippingOptimizer(Optimizer):
+    """An optimiser of ours whose step, like a fused one's, does nothing while `overflow` is 1."""
+
+    @property
+    def overflow(self) -> Tensor | None:
+        return vars(self).get("found_inf")
+
+
 def can_skip_on_device(optimizer: Optimizer) -> bool:
     """Whether `step_unless` is safe for this optimiser's next step."""
+    if isinstance(optimizer, SkippingOptimizer):
+        return True
     if not getattr(optimizer, "_step_supports_amp_scaling", False):
         return False
     for group in optimizer.param_groups:

@@ -5,6 +5,7 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.core.optimizer import LightningOptimizer
+from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from cycletrain.engine.updater import Updater
@@ -17,6 +18,17 @@ def lightning_updater(
 
     Call it in `configure_optimizers`, and return the same optimisers so that checkpoints hold them.
     """
+    scaler = join_trainer(module)
+    # Lightning's wrapper would update the loss scale at each optimiser's step.
+    raw = {
+        owner: optimizer.optimizer if isinstance(optimizer, LightningOptimizer) else optimizer
+        for owner, optimizer in optimizers.items()
+    }
+    return Updater(raw, scaler=scaler, max_norm=max_norm)
+
+
+def join_trainer(module: LightningModule) -> GradScaler | None:
+    """Make the module's trainer count batches, and return its loss scale if it has one."""
     if module.automatic_optimization:
         raise ValueError(
             f"{type(module).__name__} uses automatic optimisation, so Lightning would step as well. "
@@ -33,13 +45,7 @@ def lightning_updater(
     callbacks: list[Callback] = vars(trainer)["callbacks"]
     if not any(isinstance(callback, _CountBatches) for callback in callbacks):
         callbacks.insert(0, _CountBatches())
-
-    # Lightning's wrapper would update the loss scale at each optimiser's step.
-    raw = {
-        owner: optimizer.optimizer if isinstance(optimizer, LightningOptimizer) else optimizer
-        for owner, optimizer in optimizers.items()
-    }
-    return Updater(raw, scaler=getattr(trainer.precision_plugin, "scaler", None), max_norm=max_norm)
+    return getattr(trainer.precision_plugin, "scaler", None)
 
 
 class _CountBatches(Callback):

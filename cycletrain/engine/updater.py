@@ -1,7 +1,7 @@
 """Several losses, several optimisers, one loss scale."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
@@ -56,7 +56,6 @@ class Updater:
         self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
         self._max_norm = max_norm
         self._pending: set[str] = set()
-        self._step_hooks: list[Callable[[StepReport], None]] = []
         # Where graphs were freed during this step and the one before, for the error that names both calls.
         self._freed: dict[str, None] = {}
         self._freed_before: dict[str, None] = {}
@@ -136,14 +135,7 @@ class Updater:
         self._freed_before, self._freed = self._freed, {}
         self._last_step = _describe_call("step", ())
 
-        report = StepReport(applied, norms)
-        for hook in self._step_hooks:
-            hook(report)
-        return report
-
-    def register_step_hook(self, hook: Callable[[StepReport], None]) -> None:
-        """Call `hook(report)` after every step, skipped ones included."""
-        self._step_hooks.append(hook)
+        return StepReport(applied, norms)
 
     def _names(self) -> str:
         return ", ".join(map(repr, self._optimizers))

@@ -68,6 +68,10 @@ def upscale(generator: nn.Module, pair: ImagePair, color: Color) -> Tensor:
     return output
 
 
+def best_device() -> torch.device:
+    return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+
+
 def network_output(network: nn.Module, pixels: Pixels | Tensor, color: Color) -> Tensor:
     """The whole image through the network in fp32, on the network's device."""
     image = pixels if isinstance(pixels, Tensor) else to_tensor(pixels, color)

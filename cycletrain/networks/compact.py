@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from cycletrain.errors import require_counts
 from cycletrain.images.pixels import standard_layout
 from cycletrain.networks.layers import conv3x3
+from cycletrain.networks.prelu import PReLU
 
 
 class Compact(nn.Module):
@@ -18,9 +19,9 @@ class Compact(nn.Module):
         first = conv3x3(channels, width, gain=1.0)
         # Filters that sum to zero start out blind to brightness, which the skip connection carries.
         first.weight.detach().sub_(first.weight.detach().mean((1, 2, 3), keepdim=True))
-        layers: list[nn.Module] = [first, nn.PReLU(width)]
+        layers: list[nn.Module] = [first, PReLU(width)]
         for _ in range(depth):
-            layers += [conv3x3(width, width, gain=1.0), nn.PReLU(width)]
+            layers += [conv3x3(width, width, gain=1.0), PReLU(width)]
         self.body = nn.Sequential(*layers, conv3x3(width, channels * scale**2, gain=0.01))
 
     def forward(self, lr: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Everything that a recipe's `training_step` leaves unsaid."""
 
-from collections.abc import Callable, Iterator, Mapping
+import logging
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -10,12 +11,16 @@ from torch.optim import Optimizer
 
 from cycletrain.data.patches import Pair
 from cycletrain.engine.average import MovingAverage
-from cycletrain.engine.lightning import lightning_updater
+from cycletrain.engine.lightning import join_trainer
+from cycletrain.engine.loading import adapt_loaded_state
+from cycletrain.engine.managed import ManagedUpdater
 from cycletrain.engine.tally import Tally
-from cycletrain.engine.updater import StepReport, Updater
+from cycletrain.engine.updater import StepReport
 from cycletrain.images.similarity import psnr, ssim
 from cycletrain.losses import SSIMLoss
 from cycletrain.recipes.learner import Learner
+
+logger = logging.getLogger(__name__)
 
 RECONSTRUCTION = "reconstruction"
 LOGGED_PER_NETWORK = ("loss", "ssim", "psnr", "learning_rate", "grad_norm")
@@ -29,7 +34,7 @@ class Recipe(LightningModule):
 
     generator: nn.Module
     degenerator: nn.Module
-    updater: Updater
+    updater: ManagedUpdater
     skipped_steps: Tensor
     _batch_skipped: Tensor
 
@@ -40,6 +45,7 @@ class Recipe(LightningModule):
         self.term_hook: Callable[[str, str, Tensor], None] | None = None
         """Sees each network's name, term's name and weighted value while its graph is whole."""
         self._share = 1.0
+        self._dead_terms: set[str] = set()
         self.register_buffer("skipped_steps", torch.zeros((), dtype=torch.int64))
         self.register_buffer("_batch_skipped", torch.zeros((), dtype=torch.bool), persistent=False)
 
@@ -76,6 +82,8 @@ class Recipe(LightningModule):
             if term.of in pairs:
                 logged[term.name] = term(*pairs[term.of])
                 values[term.name] = term.weight * logged[term.name]
+                if torch.is_grad_enabled() and not values[term.name].requires_grad:
+                    self._warn_of_dead_term(f"{network}/{term.name}")
                 if self.term_hook is not None:
                     self.term_hook(network, term.name, values[term.name])
                 if term.of == RECONSTRUCTION and type(term.loss) is SSIMLoss:
@@ -96,41 +104,66 @@ class Recipe(LightningModule):
         networks = {name: learner.network for name, learner in self.learners.items()}
         return networks if self.average is None else networks | {"generator": self.average.network}
 
-    def configure_optimizers(self) -> list[Optimizer]:
-        self._optimizers = {
-            name: learner.make_optimizer(learner.network.parameters())
-            for name, learner in self.learners.items()
-        }
-        self.updater = lightning_updater(self, self._optimizers, max_norm=self._max_norm)
-        self.updater.register_step_hook(self._after_step)
-        return list(self._optimizers.values())
+    def variant(self, step: int) -> Hashable:
+        """Override it to let steps be compiled and captured. Steps of one variant must take the same
+        Python branches, because a graph freezes them. None runs the step as plain Python."""
+        return None
 
-    def on_train_start(self) -> None:
-        self.tally.to(self.device)
-        # Fused optimisers pair elements by memory order, and a checkpoint may have been laid out otherwise.
-        for optimizer in self._optimizers.values():
-            for parameter, state in optimizer.state.items():
-                for key, value in state.items():
-                    if isinstance(value, Tensor) and value.dim() > 1 and value.shape == parameter.shape:
-                        state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+    def declared_variant(self, step: int) -> Hashable:
+        """None if a subclass has replaced the `training_step` that the declaration was made for."""
+        for cls in type(self).__mro__:
+            if "variant" in vars(cls):
+                break
+            if "training_step" in vars(cls):
+                return None
+        return self.variant(step)
 
-    def on_train_batch_start(self, *_: Any) -> None:
-        step = self.global_step
-        for name, optimizer in self._optimizers.items():
+    def prepare(self, step: int) -> None:
+        """Set the learning rates and the random state for the batch that follows `step` finished ones."""
+        for name, optimizer in self.owned_optimizers.items():
+            rate = self.learners[name].learning_rate(step)
             for group in optimizer.param_groups:
-                group["lr"] = self.learners[name].learning_rate(step)
+                if isinstance(group["lr"], Tensor):
+                    group["lr"].fill_(rate)
+                else:
+                    group["lr"] = rate
         # Dropout and the like then depend on the step alone, so a resumed run draws the same numbers.
         seed = (self._seed * 0x9E3779B1 + step + 1) % 2**32
         torch.default_generator.manual_seed(seed)
         if self.device.type == "cuda":
-            torch.cuda.manual_seed(seed)
+            torch.cuda.default_generators[self.device.index or 0].manual_seed(seed)
         self._batch_skipped.zero_()
+
+    def configure_optimizers(self) -> list[Optimizer]:
+        self.owned_optimizers = {
+            name: learner.make_optimizer(learner.network.parameters())
+            for name, learner in self.learners.items()
+        }
+        for optimizer in self.owned_optimizers.values():
+            adapt_loaded_state(optimizer)
+        self.updater = ManagedUpdater(
+            self.owned_optimizers, self._after_step, scaler=join_trainer(self), max_norm=self._max_norm
+        )
+        return list(self.owned_optimizers.values())
+
+    def on_train_start(self) -> None:
+        self.tally.to(self.device)
+
+    def on_train_batch_start(self, *_: Any) -> None:
+        self.prepare(self.global_step)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["tally"] = self.tally.state_dict()
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.tally.load_state_dict(checkpoint["tally"])
+
+    def _warn_of_dead_term(self, name: str) -> None:
+        if name not in self._dead_terms:
+            self._dead_terms.add(name)
+            logger.warning(
+                "The loss term %s has no gradient, so it teaches nothing. Look for detach().", name
+            )
 
     def _after_step(self, report: StepReport) -> None:
         self.tally.add({f"{name}/grad_norm": norm for name, norm in report.grad_norms.items()})

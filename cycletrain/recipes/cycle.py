@@ -12,6 +12,9 @@ class Cycle(Recipe):
         "degenerator": ("reconstruction", "cycle"),
     }
 
+    def variant(self, step: int) -> str:
+        return "plain"
+
     def training_step(self, batch: Pair) -> None:
         for lr, hr in self.parts(batch):
             fake_lr = self.degenerator(hr)

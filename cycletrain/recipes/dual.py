@@ -9,6 +9,9 @@ class Dual(Recipe):
 
     comparisons = {"generator": ("reconstruction",), "degenerator": ("reconstruction",)}
 
+    def variant(self, step: int) -> str:
+        return "plain"
+
     def training_step(self, batch: Pair) -> None:
         for lr, hr in self.parts(batch):
             restored_hr = self.generator(lr)

@@ -9,6 +9,9 @@ class Supervised(Recipe):
 
     comparisons = {"generator": ("reconstruction",)}
 
+    def variant(self, step: int) -> str:
+        return "plain"
+
     def training_step(self, batch: Pair) -> None:
         for lr, hr in self.parts(batch):
             loss = self.total("generator", reconstruction=(self.generator(lr), hr))

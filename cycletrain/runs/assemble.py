@@ -45,12 +45,12 @@ def assemble_recipe(settings: Settings, weights: Mapping[str, SavedNetwork]) -> 
     torch.manual_seed(settings.seed)
     learners = {}
     for role, offered in recipe.comparisons.items():
-        network = _network(settings, role, weights.get(role))
+        network = _network(settings, role, weights)
         optim: OptimSettings = getattr(settings.optim, role)
         learners[role] = Learner(
             network,
             _terms(getattr(settings.losses, role), f"losses.{role}", offered),
-            _optimizer_factory(optim, f"optim.{role}", network),
+            _optimizer_factory(optim, f"optim.{role}", network, fuse=settings.fast),
             _learning_rate(optim, f"optim.{role}.schedule", settings.steps),
         )
     recipe.assemble(
@@ -72,7 +72,8 @@ def _require_room_for_ssim(settings: Settings, compares_lr: bool) -> None:
         )
 
 
-def _network(settings: Settings, role: str, saved: SavedNetwork | None) -> nn.Module:
+def _network(settings: Settings, role: str, weights: Mapping[str, SavedNetwork]) -> nn.Module:
+    saved = weights.get(role)
     node: Config | None = getattr(settings, role)
     if node is None:
         raise Refusal(f"This recipe trains a {role}, but the config has none. Add {role}=conv.")
@@ -80,13 +81,12 @@ def _network(settings: Settings, role: str, saved: SavedNetwork | None) -> nn.Mo
     _require_right_size(network, role, settings)
     if not any(parameter.requires_grad for parameter in network.parameters()):
         raise Refusal(f"The {role} ({node['_target_']}) has no parameters to train.")
-    if saved is not None:
-        if role == "degenerator" and saved.node["_target_"] != node["_target_"]:
-            logger.warning("%s holds another kind of degenerator, so this one starts untrained.", saved.path)
-        else:
-            saved.load_into(network)
+    if saved is not None and (role == "generator" or saved.node["_target_"] == node["_target_"]):
+        saved.load_into(network)
+    elif weights:
+        logger.warning("%s holds no %s of this kind, so that starts untrained.", settings.init_from, role)
     # Convolutions are faster channels-last. Only ours are known to cope with it: `view` does not.
-    if node["_target_"] in OWN_NETWORKS:
+    if settings.fast and node["_target_"] in OWN_NETWORKS:
         network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     return network
 
@@ -144,12 +144,12 @@ def _as_function(node: Config, key: str) -> Config:
 
 
 def _optimizer_factory(
-    settings: OptimSettings, key: str, network: nn.Module
+    settings: OptimSettings, key: str, network: nn.Module, *, fuse: bool
 ) -> Callable[[Iterable[nn.Parameter]], Optimizer]:
     node = settings.optimizer
     if "lr" in node:
         raise Refusal(f"{key}.optimizer.lr would be overridden by the schedule. Set {key}.learning_rate.")
-    fuse = locate(node, f"{key}.optimizer") in _FUSED and not {"fused", "foreach"} & set(node)
+    fuse &= locate(node, f"{key}.optimizer") in _FUSED and not {"fused", "foreach"} & set(node)
     factory = partial(
         build(node, f"{key}.optimizer", _partial_=True),
         lr=settings.learning_rate,

@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import zipfile
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -26,6 +27,8 @@ class Record(TypedDict):
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
+    if not zipfile.is_zipfile(path) and path.suffix != ".ckpt":
+        raise Refusal(f"{path} is not a model. Give a run folder, a .safetensors file or a checkpoint.")
     try:
         checkpoint = torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:

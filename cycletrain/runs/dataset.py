@@ -3,6 +3,7 @@
 import hashlib
 import logging
 from dataclasses import dataclass
+from itertools import zip_longest
 from pathlib import Path
 
 import torch
@@ -14,7 +15,7 @@ from cycletrain.data.patches import PatchSampler
 from cycletrain.errors import Refusal, refuse_all
 from cycletrain.evaluation.protocol import at_8_bits, can_score, size_problems
 from cycletrain.images.pixels import ImagePair
-from cycletrain.runs.settings import Settings
+from cycletrain.runs.settings import Settings, as_list
 
 logger = logging.getLogger(__name__)
 
@@ -74,7 +75,11 @@ def _read(settings: Settings) -> tuple[list[ImagePair], list[ImagePair]]:
         problems.extend(faults)
         return pairs
 
-    training = read(data.hr, data.lr) if data.hr else demo.demo_pairs(demo.TRAINING, scale)
+    if data.hr:
+        folders = zip_longest(as_list(data.hr), as_list(data.lr or []))
+        training = [pair for hr, lr in folders for pair in read(hr, lr)]
+    else:
+        training = demo.demo_pairs(demo.TRAINING, scale)
     if data.val_hr:
         validation = read(data.val_hr, data.val_lr)
         problems += size_problems(validation, scale)
@@ -111,5 +116,5 @@ def _hold_out(pairs: list[ImagePair], scale: int) -> tuple[list[ImagePair], list
         return pairs, pairs
     count = min(max(len(pairs) // 10, 1), _MOST_HELD_OUT, len(candidates))
     held = [candidates[(2 * index + 1) * len(candidates) // (2 * count)] for index in range(count)]
-    names = {pair.name for pair in held}
-    return [pair for pair in pairs if pair.name not in names], held
+    # By identity, because two folders may use the same names.
+    return [pair for pair in pairs if all(pair is not each for each in held)], held

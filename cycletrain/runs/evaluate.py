@@ -8,9 +8,16 @@ from tqdm import tqdm
 
 from cycletrain.data.folders import read_pairs
 from cycletrain.errors import Refusal, refuse_all
-from cycletrain.evaluation.protocol import Score, at_8_bits, bicubic_output, score, size_problems, upscale
+from cycletrain.evaluation.protocol import (
+    Score,
+    at_8_bits,
+    best_device,
+    bicubic_output,
+    score,
+    size_problems,
+    upscale,
+)
 from cycletrain.images.pixels import ImagePair
-from cycletrain.runs.hardware import best_device
 from cycletrain.runs.weights import read_model
 
 

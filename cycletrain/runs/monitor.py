@@ -6,8 +6,8 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from cycletrain.data.patches import Pair
 from cycletrain.recipes import Recipe
+from cycletrain.recipes.stepper import Stepper
 from cycletrain.runs.checkpoint import RECORD_KEY, Record
 from cycletrain.runs.folder import RunFolder
 from cycletrain.runs.hardware import Hardware
@@ -29,6 +29,7 @@ class Monitor(Callback):
     def __init__(
         self,
         recipe: Recipe,
+        stepper: Stepper,
         settings: Settings,
         hardware: Hardware,
         validator: Validator,
@@ -38,6 +39,7 @@ class Monitor(Callback):
     ) -> None:
         self._recipe, self._settings, self._hardware = recipe, settings, hardware
         self._validator, self._tracker, self._record = validator, tracker, record
+        self._stepper = stepper
         self._folder = RunFolder(Path(settings.run_dir))
         self._metrics = MetricsFile(self._folder.metrics, step)
         self._stopwatch = Stopwatch(hardware.device, record["timed_steps"], record["timed_seconds"])
@@ -48,15 +50,13 @@ class Monitor(Callback):
 
     def on_train_start(self, trainer: Trainer, _: LightningModule) -> None:
         step, steps = trainer.global_step, self._settings.steps
-        self._watchdog = Watchdog(self._recipe, step, steps)
+        self._watchdog = Watchdog(self._recipe, self._stepper.plain, step, steps)
         self._progress = ProgressBar(step, steps)
         self._stopwatch.start(steps - step)
         # Here, after Lightning has installed its own handlers.
         self.interruption.listen()
 
-    def on_train_batch_end(
-        self, trainer: Trainer, _: LightningModule, __: Any, batch: Pair, ___: int
-    ) -> None:
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         assert self._progress is not None
         step, settings = trainer.global_step, self._settings
         self._stopwatch.count_step()
@@ -67,7 +67,7 @@ class Monitor(Callback):
 
         validation = None
         if validating or step == 1 or step % settings.log_every == 0:
-            row = self._training_values(trainer, batch)
+            row = self._training_values(step)
             self._progress.show(row)
             if validating:
                 with self._stopwatch.paused():
@@ -102,20 +102,22 @@ class Monitor(Callback):
             "steps_per_second": self._stopwatch.steps_per_second,
             "device": self._hardware.name,
             "precision": self._hardware.precision,
+            "compiled": self._stepper.compiled,
+            "captured": self._stepper.captured,
         }
         write_results(self._recipe, self._settings, self.scores, facts)
 
-    def _training_values(self, trainer: Trainer, batch: Pair) -> dict[str, float]:
+    def _training_values(self, step: int) -> dict[str, float]:
         counts, loss_scale = self._recipe.tally.take(), self._hardware.loss_scale()
         values = {f"train/{name}": count.mean for name, count in sorted(counts.items())}
-        for name, optimizer in zip(self._recipe.learners, trainer.optimizers, strict=True):
-            values[f"train/{name}/learning_rate"] = float(optimizer.param_groups[0]["lr"])
+        for name, learner in self._recipe.learners.items():
+            values[f"train/{name}/learning_rate"] = learner.learning_rate(step - 1)
         values["train/loss_scale"] = loss_scale or 1.0
         values["train/skipped_steps"] = int(self._recipe.skipped_steps)
         try:
-            self._watchdog.check(trainer.global_step, counts, loss_scale, batch)
+            self._watchdog.check(step, counts, loss_scale)
         except Exception:
-            self._log(trainer.global_step, values, None)
+            self._log(step, values, None)
             raise
         return values
 

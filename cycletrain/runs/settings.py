@@ -22,7 +22,7 @@ def _number(value: object) -> object:
 
 def _absolute(value: object) -> str:
     if isinstance(value, bool) or not isinstance(value, str | int) or value == "":
-        raise ValueError("should be one path")
+        raise ValueError("should be a path")
     return str(Path(str(value)).expanduser().absolute())
 
 
@@ -35,6 +35,7 @@ def _has_target(value: object) -> object:
 Count = Annotated[int, BeforeValidator(_number), Field(ge=1)]
 Number = Annotated[float, BeforeValidator(_number), Field(allow_inf_nan=False)]
 Location = Annotated[str, BeforeValidator(_absolute)]
+Locations = Annotated[list[Location], Field(min_length=1)]
 Target = Annotated[Config, BeforeValidator(_has_target)]
 
 
@@ -43,8 +44,8 @@ class _Section(BaseModel):
 
 
 class DataSettings(_Section):
-    hr: Location | None
-    lr: Location | None
+    hr: Location | Locations | None
+    lr: Location | Locations | None
     val_hr: Location | None
     val_lr: Location | None
     flip: Literal["auto", True, False]
@@ -94,9 +95,11 @@ class Settings(_Section):
     batch_size: Count
     patch_size: Count
     accumulate: Count
-    seed: Annotated[int, BeforeValidator(_number), Field(ge=0, lt=2**63)]
+    seed: Annotated[int, BeforeValidator(_number), Field(ge=0, lt=2**32)]
     precision: Literal["auto", "fp32", "bf16", "fp16"]
     devices: Count
+    fast: bool = True
+    compile: Literal["auto", True, False] = "auto"
     log_every: Count
     validate_every: Count
     checkpoint_every: Count
@@ -116,6 +119,10 @@ def check_settings(config: Config) -> Settings:
         raise
     refuse_all("The config", _conflicts(settings))
     return settings
+
+
+def as_list(folders: str | list[str]) -> list[str]:
+    return [folders] if isinstance(folders, str) else folders
 
 
 def unknown_key(key: str, valid: list[str]) -> str:
@@ -179,6 +186,10 @@ def _conflicts(settings: Settings) -> list[str]:
         problems.append(f"devices is {settings.devices}, but this version trains on one device.")
     if data.lr and not data.hr:
         problems.append("data.lr is set, but data.hr is not. Name the HR folder that it pairs with.")
+    if data.lr and data.hr and len(as_list(data.lr)) != len(as_list(data.hr)):
+        problems.append("data.lr must name as many folders as data.hr does, in the same order.")
+    if settings.compile is True and not settings.fast:
+        problems.append("compile is true, but fast is false, which turns compiling off too.")
     if data.val_lr and not data.val_hr:
         problems.append("data.val_lr is set, but data.val_hr is not. Name the HR folder that it pairs with.")
     if data.lr and data.zooms not in ("auto", [1]):

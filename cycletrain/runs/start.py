@@ -18,6 +18,7 @@ from cycletrain.runs.weights import SavedNetwork, read_model
 _MAY_CHANGE_ON_RESUME = (
     *("steps", "log_every", "validate_every", "checkpoint_every", "precision", "accumulate", "devices"),
     *("data.hr", "data.lr", "data.val_hr", "data.val_lr", "wandb", "run_dir", "resume", "trust"),
+    *("fast", "compile"),
 )
 
 
@@ -51,10 +52,13 @@ def _fine_tune(request: Request, settings: Settings) -> Start:
                     f"{key} is {getattr(settings, key)}, but {saved.path} was trained with {value}."
                 )
             inherited[key] = value
-        if not request.chose(role):
+        if not {role, f"{role}._target_"} & request.chosen:
             if not settings.trust:
                 require_trust(saved.node, saved.path, "trust=true")
-            inherited[role] = saved.node
+            inherited[role] = copy.deepcopy(saved.node)
+            for key in request.chosen:
+                if is_under(key, [role]):
+                    copy_key(key, settings.model_dump(), inherited)
     return Start(check_settings(request.resolved(inherited)), weights)
 
 
@@ -72,6 +76,8 @@ def _resume(request: Request, folder: RunFolder) -> Start:
     if folder.path.is_file():
         raise Refusal(f"resume takes a run folder, not a file. Did you mean resume={folder.path.parent}?")
     saved = folder.read_config()
+    if request.chose("init_from") and saved.get("init_from") is None:
+        raise Refusal("resume continues a run and init_from starts a new one. Give one of them.")
     if request.value("trust") is not True:
         require_trust(saved, folder.config, "trust=true")
     # Other keys are derived from these, and must not fall back to their defaults' values.

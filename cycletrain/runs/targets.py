@@ -1,13 +1,14 @@
 """Building what a config names by `_target_`, and deciding whether a saved file may name it."""
 
 import inspect
+import pkgutil
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from hydra.utils import get_object, instantiate
+from hydra.utils import instantiate
 
 from cycletrain import losses, networks
 from cycletrain.errors import Refusal, nearest
@@ -18,6 +19,7 @@ OWN_NETWORKS = frozenset(f"cycletrain.networks.{name}" for name in networks.__al
 _HARMLESS = OWN_NETWORKS | {
     *(f"cycletrain.losses.{name}" for name in losses.__all__),
     *(f"cycletrain.recipes.{name}" for name in ("Cycle", "Dual", "Supervised")),
+    "cycletrain.engine.muon.Muon",
     "cycletrain.engine.schedule.Schedule",
     *(
         f"torch.optim.{name}"
@@ -25,6 +27,10 @@ _HARMLESS = OWN_NETWORKS | {
         if isinstance(value, type) and issubclass(value, torch.optim.Optimizer)
     ),
 }
+
+
+def needs_trust(config: object) -> bool:
+    return any(_foreign(config))
 
 
 def require_trust(config: object, source: Path, remedy: str) -> None:
@@ -50,17 +56,16 @@ def build(node: Config, key: str, **extra: Any) -> Any:
 def locate(node: Config, key: str) -> Any:
     # An installed command does not look in the current folder as `python script.py` would. It goes last,
     # and only for a user's own class, so that files lying there cannot stand in for a library.
-    if any(_foreign(node)) and str(Path.cwd()) not in sys.path:
+    if needs_trust(node) and str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
     name = node["_target_"]
     try:
-        return get_object(name)
+        return pkgutil.resolve_name(name)
     except Exception as error:
         hint = "Its module must be installed, on PYTHONPATH or in the current folder."
         if name.startswith(("cycletrain.", "torch.optim.")):
             hint = f"The nearest valid name is {nearest(name, _HARMLESS)}."
-        cause = error.__cause__ or error
-        raise Refusal(f"{key}._target_ is {name}, which cannot be imported ({cause}). {hint}") from error
+        raise Refusal(f"{key}._target_ is {name}, which cannot be imported ({error}). {hint}") from error
 
 
 def _foreign(config: object) -> Iterator[str]:

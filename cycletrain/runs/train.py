@@ -7,6 +7,7 @@ from pathlib import Path
 
 from cycletrain.errors import Refusal
 from cycletrain.recipes import Recipe
+from cycletrain.recipes.stepper import Stepper
 from cycletrain.runs.assemble import assemble_recipe
 from cycletrain.runs.checkpoint import RECORD_KEY, Record
 from cycletrain.runs.compose import Request
@@ -17,6 +18,7 @@ from cycletrain.runs.hardware import Hardware
 from cycletrain.runs.monitor import Monitor, describe_scores
 from cycletrain.runs.settings import Settings
 from cycletrain.runs.start import Start, find_start
+from cycletrain.runs.targets import needs_trust
 from cycletrain.runs.tracking import Tracker, choose_mode
 from cycletrain.runs.trainer import fit
 from cycletrain.runs.validation import Validator
@@ -35,9 +37,11 @@ def train(request: Request, sweep_folder: Path | None = None) -> float:
     if named and not in_place:
         folder.require_unused()
 
-    hardware = Hardware(settings.precision)
+    hardware = Hardware(settings.precision, fast=settings.fast)
     wandb_mode = choose_mode(settings.wandb)
     recipe = assemble_recipe(settings, start.weights)
+    if "degenerator" not in recipe.learners and any(map(request.chose, ("degenerator", "optim.degenerator"))):
+        logger.warning("This recipe trains no degenerator, so the settings for one have no effect.")
     dataset = load_dataset(settings, hardware.device)
     _require_same_images(start, dataset)
     validator = Validator(dataset.validation, settings.scale, settings.color)
@@ -62,9 +66,11 @@ def train(request: Request, sweep_folder: Path | None = None) -> float:
         tracker = Tracker(settings, "disabled" if complete else wandb_mode, record["wandb_id"], group)
         failed = True
         try:
-            monitor = Monitor(recipe, settings, hardware, validator, tracker, record, start.step)
+            fast = hardware.fast_path(settings.steps, settings.compile)
+            stepper = Stepper(recipe, dataset.sampler, hardware.autocast, fast)
+            monitor = Monitor(recipe, stepper, settings, hardware, validator, tracker, record, start.step)
             checkpoint = folder.checkpoint if start.checkpoint else None
-            fit(recipe, dataset.sampler.batches(start.step), hardware, monitor, settings.steps, checkpoint)
+            fit(recipe, stepper, hardware, monitor, range(start.step, settings.steps), checkpoint)
             if complete:
                 monitor.publish(start.step)
             failed = False
@@ -74,7 +80,8 @@ def train(request: Request, sweep_folder: Path | None = None) -> float:
                 folder.discard()
 
     if monitor.interruption.signal is not None:
-        command = shlex.join(["cycletrain", "train", f"resume={folder.path}"])
+        trust = ["trust=true"] if needs_trust(record["config"]) else []
+        command = shlex.join(["cycletrain", "train", f"resume={folder.path}", *trust])
         logger.info("Stopped and saved at step %d. Continue with: %s", recipe.global_step, command)
         raise SystemExit(128 + monitor.interruption.signal)
     if skipped := int(recipe.skipped_steps):
@@ -88,9 +95,9 @@ def train(request: Request, sweep_folder: Path | None = None) -> float:
 def _require_same_images(start: Start, dataset: Dataset) -> None:
     if start.checkpoint and start.checkpoint[RECORD_KEY]["training_images"] != dataset.digest:
         raise Refusal(
-            "The training images (data.hr and data.lr, less those held out for want of data.val_hr) are not "
-            "the ones this run was trained on. Restore them, or start a new run with "
-            f"init_from={start.settings.resume}."
+            "The training images are not the ones this run was trained on. Either data.hr or data.lr has "
+            "other images now, or data.val_hr was added or removed, which changes those held out. "
+            f"Undo that, or start a new run with init_from={start.settings.resume}."
         )
 
 

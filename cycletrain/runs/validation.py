@@ -22,6 +22,7 @@ from cycletrain.images.pixels import Color, ImagePair, round_to_8_bits
 
 _MOST_SAMPLES = 4
 _LR_BORDER = 1
+_CORNER = 16
 
 
 @dataclass(frozen=True)
@@ -37,16 +38,23 @@ class Validator:
         self._bicubic = [score(bicubic_output(pair.lr, scale), pair.hr, scale) for pair in pairs]
 
     def rehearse(self, networks: Mapping[str, nn.Module]) -> None:
-        """Try the largest image now, rather than find out after the training that it cannot be scored."""
-        pair = max(self._pairs, key=lambda pair: pair.hr.size)
-        try:
-            self._validate(networks, [pair])
-        except Refusal:
-            raise
-        except Exception as error:
-            raise Refusal(
-                f"The networks cannot run on the validation image {pair.name}: {error!r}"
-            ) from error
+        """Find out now, not after the training, if some image cannot be scored.
+
+        The largest tries the memory. Corners of the others try each size that a network may fail to divide.
+        """
+        trials = {(0, 0): max(self._pairs, key=lambda pair: pair.hr.size)}
+        for pair in self._pairs:
+            height, width = (min(side, _CORNER + side % _CORNER) for side in pair.lr.shape[:2])
+            hr = pair.hr[: height * self._scale, : width * self._scale]
+            trials[height, width] = ImagePair(pair.name, pair.lr[:height, :width], hr)
+        for pair in trials.values():
+            try:
+                self._validate(networks, [pair])
+            except Exception as error:
+                raise Refusal(
+                    f"The networks must take images of any size, but fail on the validation image "
+                    f"{pair.name}: {error}"
+                ) from error
 
     def validate(self, networks: Mapping[str, nn.Module]) -> Validation:
         return self._validate(networks, self._pairs)

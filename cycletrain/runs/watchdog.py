@@ -1,11 +1,10 @@
 """Stops a run whose steps keep being skipped, and says which loss term is the cause."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from torch import Tensor
 
-from cycletrain.data.patches import Pair
 from cycletrain.engine.tally import Count
 from cycletrain.engine.updater import MIN_LOSS_SCALE
 from cycletrain.errors import Refusal
@@ -20,14 +19,16 @@ PATIENCE = 25
 class Watchdog:
     """Judges each logging interval, so that it reads nothing from the device that logging does not."""
 
-    def __init__(self, recipe: Recipe, step: int, steps: int) -> None:
-        self._recipe, self._steps = recipe, steps
-        self._terms = [f"{name}/{term.name}" for name, each in recipe.learners.items() for term in each.terms]
+    def __init__(self, recipe: Recipe, repeat_step: Callable[[], None], step: int, steps: int) -> None:
+        self._recipe, self._repeat_step, self._steps = recipe, repeat_step, steps
+        self._terms = {
+            f"{name}/{term.name}": term for name, each in recipe.learners.items() for term in each.terms
+        }
         self._step, self._skipped = step, int(recipe.skipped_steps)
         self._recently_skipped = 0
         self._warned: set[str] = set()
 
-    def check(self, step: int, counts: Mapping[str, Count], loss_scale: float | None, batch: Pair) -> None:
+    def check(self, step: int, counts: Mapping[str, Count], loss_scale: float | None) -> None:
         total = int(self._recipe.skipped_steps)
         elapsed, skipped = step - self._step, total - self._skipped
         self._step, self._skipped = step, total
@@ -39,7 +40,7 @@ class Watchdog:
         collapsed = loss_scale is not None and loss_scale <= MIN_LOSS_SCALE
         if self._recently_skipped >= PATIENCE or wasted or collapsed:
             raise Refusal(
-                f"Training stopped at step {step}, with {total} steps skipped: {self._cause(broken, batch)} "
+                f"Training stopped at step {step}, with {total} steps skipped: {self._cause(broken)} "
                 "No skipped step changed the weights."
             )
         for name in broken:
@@ -47,22 +48,23 @@ class Watchdog:
                 self._warned.add(name)
                 logger.warning("The loss term %s was not finite in some batch up to step %d.", name, step)
 
-    def _cause(self, broken: list[str], batch: Pair) -> str:
-        if len(broken) == len(self._terms) > 1:
+    def _cause(self, broken: list[str]) -> str:
+        # Our own losses are finite for any images that a sound network gives.
+        if any(type(self._terms[name].loss).__module__.startswith("cycletrain.") for name in broken):
             return (
-                f"every loss term is not finite ({', '.join(broken)}), so a network's output is not. "
-                "Lower the learning rate, or use precision=bf16 or fp32."
+                f"{_list_terms(broken)} not finite, because a network's output has blown up. "
+                "Lower the learning rate, or if this is fp16, use precision=bf16 or fp32."
             )
         if broken:
             return f"{_list_terms(broken)} not finite. Mend that loss, or set its weight to 0."
-        if steep := self._terms_with_broken_gradients(batch):
+        if steep := self._terms_with_broken_gradients():
             return (
                 f"{_list_terms(steep)} finite, but the gradient is not. "
                 "Look for a square root, a fractional power or a logarithm at zero."
             )
         return "the loss terms are finite, but the gradients are not. Try precision=bf16 or fp32."
 
-    def _terms_with_broken_gradients(self, batch: Pair) -> list[str]:
+    def _terms_with_broken_gradients(self) -> list[str]:
         """Run the last batch again, differentiating each term alone."""
         recipe = self._recipe
         found: dict[str, None] = {}
@@ -78,7 +80,7 @@ class Watchdog:
 
         recipe.term_hook = inspect
         try:
-            recipe.trainer.strategy.training_step(batch)
+            self._repeat_step()
         finally:
             recipe.term_hook = None
         return list(found)

@@ -66,7 +66,7 @@ class SavedNetwork:
                 return f"it has no {key}"
             if key not in wanted:
                 return f"the network has no {key}"
-            if self.state[key].shape != wanted[key].shape:
+            if not nn.parameter.is_lazy(wanted[key]) and self.state[key].shape != wanted[key].shape:
                 return f"its {key} has shape {tuple(self.state[key].shape)}, not {tuple(wanted[key].shape)}"
         return None
 

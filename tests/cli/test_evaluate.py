@@ -60,4 +60,5 @@ def test_refusals(run, photos, tmp_path):
     assert "trained for scale 4" in refusal("evaluate", run, photos, "--scale", 2)
     assert "holds a degenerator" in refusal("evaluate", run / "degenerator.safetensors", photos)
     assert "does not exist" in refusal("evaluate", tmp_path / "nothing", photos)
+    assert "is not a model" in refusal("evaluate", run / "config.yaml", photos)
     assert "not a trained run" in refusal("evaluate", tmp_path, photos)

@@ -26,10 +26,19 @@ def test_loss_scale_is_the_scalers_live_tensor():
     assert scaler.get_scale() == 3
 
 
+def test_a_scaler_can_forget_a_step_that_failed_halfway():
+    scaler, optimizer = torch.amp.GradScaler("cpu", init_scale=8.0), SGD([nn.Parameter(torch.zeros(1))])
+    assert [value.item() for value in internals.scale_state(scaler, torch.device("cpu"))] == [8, 0]
+    scaler.unscale_(optimizer)
+    internals.forget_unscaling(scaler)
+    scaler.unscale_(optimizer)
+
+
 def test_foreach_operations(device):
     values = [torch.tensor([3.0, 4.0], device=device)]
     internals.foreach_add_(values, internals.foreach_sub(values, [values[0] / 2]))
     internals.foreach_mul_(values, torch.tensor(2.0, device=device))
+    internals.foreach_copy_(values, [values[0].clone()])
     (norm,) = internals.foreach_norm(values, torch.float64)
     assert (norm.item(), norm.dtype) == (15, torch.float64)
 

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from cycletrain.networks import EDSR, RRDB, Compact, ConvDegenerator, LinearDegenerator
+from cycletrain.networks.prelu import PReLU
 from tests.support import photo_tensor
 
 GENERATORS = [
@@ -41,6 +42,24 @@ def test_compact_adds_its_detail_to_the_nearest_neighbour():
     network, lr = Compact(3, 3, width=8, depth=1), photo_tensor()
     expected = F.pixel_shuffle(network.body(lr), 3) + F.interpolate(lr, scale_factor=3)
     torch.testing.assert_close(network(lr), expected)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_our_prelu_is_pytorchs_to_the_second_derivative(layout):
+    ours = PReLU(3).double()
+    ours.weight.detach().copy_(torch.tensor([0.25, -0.5, 1.5]))
+    features = torch.randn(2, 3, 4, 5, dtype=torch.float64).to(memory_format=layout)
+    inputs, head = (features.requires_grad_(), ours.weight), torch.randn_like(features)
+
+    def derivatives(output):
+        first = torch.autograd.grad((output.square() + output * head).sum(), inputs, create_graph=True)
+        return output, first, torch.autograd.grad(sum(grad.square().sum() for grad in first), inputs)
+
+    torch.testing.assert_close(derivatives(ours(features)), derivatives(F.prelu(*inputs)))
+    zeros = torch.zeros_like(features, requires_grad=True)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(y, zeros, head) for y in (ours(zeros), F.prelu(zeros, ours.weight)))
+    )
 
 
 def test_the_linear_degenerator_starts_as_the_block_mean():

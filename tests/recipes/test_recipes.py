@@ -221,11 +221,9 @@ def test_a_whole_step_reads_no_value_back(name):
     """Fake tensors hold no values, so reading one raises."""
     recipe, sampler = make_recipe(name, ADAM, "ema_decay=0.9", "max_norm=1", "accumulate=2"), make_sampler()
     autocast = attach(recipe, "cpu")
-    reports = []
-    recipe.updater.register_step_hook(reports.append)
     with FakeTensorMode(allow_non_fake_inputs=True), autocast():
         step_by_hand(recipe, sampler, 0)
-    assert [set(report.grad_norms) for report in reports] == [set(reference.LOSSES[name])]
+    assert tuple(f"{owner}/grad_norm" for owner in recipe.learners) in recipe.tally.state_dict()
 
 
 @pytest.mark.gpu

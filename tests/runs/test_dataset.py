@@ -29,6 +29,12 @@ def test_held_out_images_are_never_trained_on(tmp_path, photos):
     torch.testing.assert_close(weights(first), weights(second))
 
 
+def test_several_folders_train_together_even_with_the_same_names(tmp_path, photos):
+    said = succeed(*tiny(tmp_path / "run", f"[{photos},{shutil.copytree(photos, tmp_path / 'more')}]")).err
+    assert "Training on 7 images" in said
+    succeed("train", f"resume={tmp_path / 'run'}", "steps=5")
+
+
 def test_one_image_trains_and_says_what_its_score_means(tmp_path):
     save_image(tmp_path / "hr/only.png", photo("coffee"))
     assert "scores are of the training image" in succeed(*tiny(tmp_path / "run", tmp_path / "hr")).err

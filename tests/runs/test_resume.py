@@ -55,7 +55,7 @@ def test_a_run_stopped_in_mid_batch_resumes_to_the_unbroken_one(tmp_path, photos
         patch.setenv("SEND_SIGNAL", "SIGINT")
         stopped = cycletrain(*tiny(tmp_path / "run", photos, *words))
     assert stopped.status == 130
-    assert f"cycletrain train resume={tmp_path / 'run'}" in stopped.err
+    assert f"cycletrain train resume={tmp_path / 'run'} trust=true" in stopped.err
     assert summary(tmp_path / "run")["steps"] == (4 if "accumulate=2" in words else 7)
     succeed("train", f"resume={tmp_path / 'run'}", "trust=true")
     assert_same_run(tmp_path / "run", unbroken)
@@ -107,6 +107,12 @@ def test_the_first_command_can_be_repeated_with_resume_added(run, photos):
     assert summary(run)["steps"] == 6
 
 
+def test_cfg_prints_the_saved_config_with_the_overrides(run):
+    words = ("train", f"resume={run}", "steps=9", "generator.residual_scale=1.0", "--cfg", "job")
+    config = yaml.safe_load(succeed(*words).out)
+    assert (config["steps"], config["scale"], config["generator"]["depth"]) == (9, 2, 1)
+
+
 def test_a_complete_run_only_has_its_results_restored(run):
     before = weights(run), summary(run), metrics(run)
     (run / "summary.json").unlink()
@@ -136,6 +142,7 @@ def test_changes_that_cannot_resume_are_refused_by_name(run):
         ("recipe=dual", "recipe._target_ cannot change"),
         ("losses.generator.cycle.weight=3", "losses.generator.cycle.weight cannot change"),
         ("~losses.generator.cycle", "losses.generator.cycle.weight cannot change"),
+        (f"init_from={run}", "Give one of them"),
         ("steps=2", "has already made 4"),
         ("+stpes=9", "nearest valid key is steps"),
     ]:
@@ -177,9 +184,18 @@ class TestInitFrom:
         shutil.rmtree(run)
         succeed("train", f"resume={tuned}", "steps=2")
 
+    def test_overrides_apply_to_the_saved_network(self, run, tmp_path, photos):
+        tuned = train(tmp_path / "tuned", photos, f"init_from={run}", "generator.residual_scale=0.5")
+        node = yaml.safe_load((tuned / "config.yaml").read_text())["generator"]
+        assert (node["_target_"], node["depth"], node["residual_scale"]) == (
+            "cycletrain.networks.EDSR",
+            1,
+            0.5,
+        )
+
     def test_a_new_kind_of_degenerator_starts_fresh(self, run, tmp_path, photos):
         said = succeed(*tiny(tmp_path / "tuned", photos, f"init_from={run}", "degenerator=linear")).err
-        assert "another kind of degenerator" in said
+        assert "no degenerator of this kind, so that starts untrained" in said
         assert list(weights(tmp_path / "tuned")["degenerator"]) == ["weight"]
 
     def test_a_choice_that_the_weights_do_not_fit_is_refused(self, run, tmp_path, photos):

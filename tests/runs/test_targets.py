@@ -12,7 +12,7 @@ import yaml
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from tests.support import ROOT, metrics, refusal, succeed, summary, tiny, train
+from tests.support import ROOT, metrics, photo, refusal, save_image, succeed, summary, tiny, train
 
 OWN_GENERATOR = ("generator._target_=tests.plugins.Tiny", "~generator.width", "~generator.depth")
 
@@ -56,6 +56,19 @@ def test_a_loss_class_or_function_plugs_in_and_is_logged(tmp_path, photos, loss)
     assert row["own"] > 0
     weighted = 0.1 * row["charbonnier"] + 0.9 * row["dssim"] + 0.5 * row["identity"] + 3 * row["own"]
     assert row["loss"] == pytest.approx(weighted, rel=1e-5)
+
+
+def test_a_term_without_a_gradient_gets_one_warning(tmp_path, photos):
+    said = succeed(*tiny(tmp_path, photos, "+losses.generator.own.loss._target_=tests.plugins.detached")).err
+    assert said.count("The loss term generator/own has no gradient") == 1
+
+
+def test_a_network_that_needs_even_sizes_is_tried_on_each_validation_size_first(tmp_path, photos):
+    save_image(tmp_path / "val/even.png", photo("coffee")[:128, :128])
+    words = ("generator._target_=tests.plugins.EvenOnly", *OWN_GENERATOR[1:], f"data.val_hr={tmp_path}/val")
+    succeed("evaluate", train(tmp_path / "run", photos, *words), tmp_path / "val", "--trust")
+    save_image(tmp_path / "val/odd.png", photo("coffee")[:100, :128])
+    assert "fail on the validation image odd" in refusal(*tiny(tmp_path / "other", photos, *words))
 
 
 def test_a_saved_foreign_class_needs_trust_everywhere(tmp_path, photos):
