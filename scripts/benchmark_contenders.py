@@ -272,7 +272,7 @@ def _basicsr(job: Job) -> Step:
             "pixel_opt": {"type": "L1Loss"},
         },
     }
-    with contextlib.redirect_stderr(io.StringIO()):
+    with contextlib.redirect_stderr(io.StringIO()), contextlib.redirect_stdout(io.StringIO()):
         model = _import_basicsr().build_model(options)
     sizes = [sum(p.numel() for p in net.parameters()) for net in (model.net_g, job.workload.generator())]
     assert sizes[0] == sizes[1], f"BasicSR's network has {sizes[0]} parameters, and ours {sizes[1]}."

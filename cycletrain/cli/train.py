@@ -14,7 +14,7 @@ groups:
   recipe       cycle, supervised, dual
   generator    small, compact, edsr, rrdb
   degenerator  conv, linear
-  experiment   your own files, through --config-dir
+  experiment   speedrun_cpu, speedrun_gpu, or your own files through --config-dir
 
 `cycletrain train --cfg job` prints every key with its value."""
 
