@@ -4,14 +4,22 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from cycletrain.doctor.findings import Finding
+    from cycletrain.doctor.functions.check import check_function
+    from cycletrain.doctor.lightning import DoctorCallback
+    from cycletrain.doctor.session import Doctor
     from cycletrain.engine.lightning import lightning_updater
     from cycletrain.engine.updater import StepReport, Updater
 
 __version__ = "0.1.0"
-__all__ = ["StepReport", "Updater", "lightning_updater"]
+__all__ = ["Doctor", "DoctorCallback", "Finding", "StepReport", "Updater", "check_function", "lightning_updater"]
 
 # Resolved on first use, so that `cycletrain --help` needs no torch, and `Updater` no Lightning.
 _HOMES = {
+    "Doctor": "cycletrain.doctor.session",
+    "DoctorCallback": "cycletrain.doctor.lightning",
+    "Finding": "cycletrain.doctor.findings",
+    "check_function": "cycletrain.doctor.functions.check",
     "StepReport": "cycletrain.engine.updater",
     "Updater": "cycletrain.engine.updater",
     "lightning_updater": "cycletrain.engine.lightning",

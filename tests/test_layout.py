@@ -9,11 +9,11 @@ LAYERS = [
     {"cli"},
     {"runs"},
     {"recipes", "networks"},
-    {"engine", "losses", "data", "evaluation"},
+    {"engine", "losses", "data", "evaluation", "doctor", "bugs"},
     {"images"},
     {"errors", "__version__"},
 ]
-NEVER = {"engine": {"images"}, "networks": {"engine", "losses", "data", "evaluation"}}
+NEVER = {"engine": {"images"}, "doctor": {"images"}, "bugs": {"images"}, "networks": {"engine", "losses", "data", "evaluation"}}
 
 
 def imported_parts(path):

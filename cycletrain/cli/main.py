@@ -6,10 +6,10 @@ import sys
 from collections.abc import Sequence
 
 from cycletrain import __version__
-from cycletrain.cli import evaluate, train
+from cycletrain.cli import bugs, doctor, evaluate, train
 from cycletrain.errors import Refusal
 
-_COMMANDS = {"train": train, "evaluate": evaluate}
+_COMMANDS = {"train": train, "evaluate": evaluate, "bugs": bugs, "doctor": doctor}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -22,12 +22,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name, module in _COMMANDS.items():
         module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
     name = parser.parse_args(argv[:1]).command if not argv or argv[0] not in _COMMANDS else argv[0]
-    # By the command's own parser, because only that lets flags stand between the overrides.
-    arguments = commands.choices[name].parse_intermixed_args(argv[1:])
+    # By the command's own parser, because only that lets flags stand between the overrides. The doctor's
+    # flags end where the script's begin.
+    command = commands.choices[name]
+    arguments = command.parse_args(argv[1:]) if name == "doctor" else command.parse_intermixed_args(argv[1:])
 
     _show_messages()
     try:
-        _COMMANDS[name].run(arguments)
+        return _COMMANDS[name].run(arguments) or 0
     except Refusal as refusal:
         print(f"error: {refusal}", file=sys.stderr)
         return 2
@@ -36,7 +38,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     except KeyboardInterrupt:
         return 130
-    return 0
 
 
 class _AboveProgressBar(logging.Handler):

@@ -1,0 +1,42 @@
+"""Run a training script, unmodified, and report what is wrong with its gradients."""
+
+import argparse
+from pathlib import Path
+
+from cycletrain.errors import Refusal, require_counts
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.allow_abbrev = False
+    parser.epilog = "Flags after SCRIPT go to the script. It really runs, and writes whatever it writes."
+    parser.add_argument("--steps", metavar="N", type=int, default=20, help="of each optimiser (default: 20)")
+    parser.add_argument("--json", metavar="FILE", type=Path, help="also write the findings here")
+    parser.add_argument(
+        "--ignore", metavar="KIND", action="append", default=[], help="leave out a kind; can be repeated"
+    )
+    parser.add_argument("script", metavar="SCRIPT", type=Path, help="plain PyTorch or Lightning")
+    rest = parser.add_argument("arguments", metavar="ARGS", nargs=argparse.REMAINDER, help="the script's own")
+    rest.required = False
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from cycletrain.doctor.findings import known_kinds
+
+    require_counts(**{"--steps": arguments.steps})
+    ignore = known_kinds(kind for kinds in arguments.ignore for kind in kinds.split(","))
+    if not arguments.script.is_file():
+        raise Refusal(f"{arguments.script} is not a file. Give the path of a Python script.")
+    # Absolute, because the script may change the directory.
+    output = arguments.json and arguments.json.absolute()
+    if output and (output.is_dir() or not output.parent.is_dir()):
+        raise Refusal(f"--json is {arguments.json}, but must be a file in a folder that exists.")
+    if output and (output.suffix == ".py" or (output.exists() and output.samefile(arguments.script))):
+        raise Refusal(f"--json is {arguments.json}, which would overwrite a script. Name a JSON file.")
+
+    from cycletrain.doctor.script import examine
+
+    report, crashed = examine(arguments.script, arguments.arguments, arguments.steps, ignore)
+    print(f"\n{report}", flush=True)
+    if output:
+        output.write_text(report.json(), encoding="utf-8")
+    return 1 if report.findings or crashed else 2 if report.failure else 0

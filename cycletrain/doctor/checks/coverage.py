@@ -1,0 +1,168 @@
+"""Weights that get gradients and no updates, or updates and no gradients."""
+
+from collections import Counter, deque
+
+from cycletrain.doctor import internals
+from cycletrain.doctor.checks.base import Check
+from cycletrain.doctor.findings import Findings, finding
+from cycletrain.doctor.graph import Graph, operation
+from cycletrain.doctor.ledger import Ledger, listing
+from cycletrain.doctor.places import Place
+from cycletrain.doctor.records import Backward, Owner, Step, Weight
+
+_FLAT = {"Round", "Sign", "Floor", "Ceil", "Trunc"}
+
+
+class Unoptimised(Check):
+    def __init__(self, ledger: Ledger, findings: Findings) -> None:
+        super().__init__(ledger, findings)
+        self._first: dict[Weight, Backward] = {}
+        self._next_owner: dict[Backward, Owner] = {}
+        self._unplaced: deque[Backward] = deque(maxlen=64)
+
+    def after_backward(self, backward: Backward, graph: Graph) -> None:
+        for weight in graph.leaves.values():
+            leaf = weight.tensor()
+            if not backward.accumulates:
+                weight.differentiated = True
+            elif not weight.bit:
+                # A lasting scalar or vector is probably meant to be learnt. Larger tensors are inputs.
+                if weight.reached == 2 and leaf is not None and leaf.dim() < 2 and not weight.differentiated:
+                    self.ledger.weight(leaf, lasting=True)
+            elif weight not in self._first and backward.fed & weight.bit:
+                self._first[weight] = backward
+                if backward not in self._unplaced:
+                    self._unplaced.append(backward)
+
+    def step(self, step: Step) -> None:
+        if self._unplaced:
+            self.ledger.learn_names()
+        while self._unplaced:
+            self._next_owner[self._unplaced.pop()] = step.owner
+
+    def finish(self, *, ran_to_end: bool) -> None:
+        stepped = [owner for owner in self.ledger.owners if owner.applied]
+        if not stepped or self.findings.has("freed-graph") or self.findings.has("stale-weights"):
+            return
+        idle = [
+            weight
+            for weight in self._first
+            if weight.reached > 1
+            and weight.changed is None
+            and not any(owner.last_step for owner in weight.owners)
+        ]
+        if orphans := [weight for weight in idle if not weight.owners]:
+            self._report_orphans(orphans, stepped)
+        for owner in self.ledger.owners:
+            if max(each.applied for each in stepped) > 2 and (
+                waiting := [weight for weight in idle if owner in weight.owners]
+            ):
+                message = (
+                    f"{listing(waiting)} get gradients from {self._first[waiting[0]]}, but {owner}, which "
+                    "holds them, never steps."
+                )
+                fix = f"Step {owner} after that backward."
+                found = finding("optimizer-coverage", owner.place, message, fix, fine_if="it starts later")
+                self.findings.add(found, owner)
+
+    def _report_orphans(self, orphans: list[Weight], stepped: list[Owner]) -> None:
+        bits = sum(weight.bit for weight in orphans)
+        backward = self._first[orphans[0]]
+        owner = self._next_owner.get(backward, stepped[0])
+        message = f"{listing(orphans)} get gradients from {backward}, but are in no optimiser, and never change."
+        wasted = [stack for stack, route in self.ledger.routes.items() if route.fed and not route.fed & ~bits]
+        if wasted:
+            message += f" The backward at {wasted[0][0]} reaches nothing else, so it trains nothing."
+        fix = "Give them to an optimiser, or freeze them with requires_grad_(False), which also saves time."
+        fine_if = None if wasted else "they are meant to stay fixed, as a pretrained feature network is"
+        self.findings.add(finding("optimizer-coverage", owner.place, message, fix, fine_if=fine_if))
+
+
+class Unreached(Check):
+    def __init__(self, ledger: Ledger, findings: Findings) -> None:
+        super().__init__(ledger, findings)
+        self._trainable = self._with_gradient = self._nonzero = 0
+        self._recent: deque[Backward] = deque(maxlen=8)
+        self._before_step: dict[Owner, list[Backward]] = {}
+        self._flat: dict[Place, tuple[str, int]] = {}
+        self._empty_steps: Counter[Owner] = Counter()
+
+    def before_backward(self, backward: Backward, graph: Graph) -> None:
+        if backward.accumulates and backward not in self._recent:
+            self._recent.append(backward)
+        for node, stamp in graph.stamps.items():
+            if operation(node) in _FLAT and internals.function_of(node) is None:
+                bits = self._flat.get(stamp.place, ("", 0))[1]
+                self._flat[stamp.place] = operation(node).lower(), bits | stamp.bits
+
+    def step(self, step: Step) -> None:
+        leaves = {weight: weight.tensor() for weight in self.ledger.with_bits(step.owner.bits)}
+        trainable = sum(weight.bit for weight, leaf in leaves.items() if leaf is not None and leaf.requires_grad)
+        self._trainable |= trainable
+        self._with_gradient |= sum(weight.bit for weight in step.norms)
+        self._nonzero |= sum(weight.bit for weight, norm in step.norms.items() if norm)
+        self._before_step[step.owner] = list(reversed(self._recent))
+        frozen = not trainable and not any(step.norms.values())
+        self._empty_steps[step.owner] = self._empty_steps[step.owner] + 1 if frozen else 0
+
+    def finish(self, *, ran_to_end: bool) -> None:
+        for owner in self.ledger.owners:
+            if owner.applied < 2:
+                continue
+            never = owner.bits & self._trainable & ~self._with_gradient
+            if self.findings.has("backward-writes-grad") or self._explained(never):
+                continue
+            if never:
+                self._report_cut(owner, never, ran_to_end)
+            elif self._empty_steps[owner] >= max(owner.applied - 1, 3):
+                message = f"{owner} steps {self._empty_steps[owner]} times while all its parameters are frozen."
+                fix = "Call requires_grad_(True) on them before the forward that should train them."
+                self._add(owner.place, message, fix, "they are unfrozen later")
+            for place, (name, bits) in self._flat.items():
+                if zero := self.ledger.with_bits(owner.bits & bits & self._with_gradient & ~self._nonzero):
+                    message = f"The gradient of {listing(zero)} is always zero, because {name}() here is flat."
+                    fix = f"Pass the gradient straight through: x + ({name}(x) - x).detach()."
+                    self._add(place, message, fix, "their loss starts after a warm-up")
+
+    def _explained(self, bits: int) -> bool:
+        """Whether a dead loss term, which is reported already, accounts for all of these weights."""
+        reported = self.findings.listed()
+        return bool(bits) and any(
+            not bits & ~suspicion.bits and suspicion.finding.kind == "dead-loss-term" == found.kind
+            for backward in self._recent
+            for suspicion in backward.suspicions
+            for found in reported
+            if (found.file, found.line) == (suspicion.finding.file, suspicion.finding.line)
+        )
+
+    def _report_cut(self, owner: Owner, bits: int, ran_to_end: bool) -> None:
+        steps = f"in any of the {owner.applied} steps of {owner}"
+        by_place: dict[Place, tuple[str, int]] = {}
+        for backward in self._before_step[owner]:
+            for cut in backward.cuts.values():
+                if cut.bits & bits:
+                    by_place[cut.place] = cut.how, by_place.get(cut.place, ("", 0))[1] | cut.bits & bits
+                    bits &= ~cut.bits
+        for place, (how, cut_bits) in by_place.items():
+            message = (
+                f"{listing(self.ledger.with_bits(cut_bits))} did not get a gradient {steps}. The loss depends "
+                f"on them, but they are cut from the graph here, by {how}."
+            )
+            fix = (
+                "Keep the graph whole between them and the loss. A checkpoint needs use_reentrant=False "
+                "unless one of its inputs requires a gradient."
+            )
+            self._add(place, message, fix, None if ran_to_end else "they join after a warm-up")
+        if bits:
+            message = f"{listing(self.ledger.with_bits(bits))} did not get a gradient {steps}."
+            fix = (
+                "Check that the loss uses these very tensors, not copies made before or after the optimiser, "
+                "and that zero_grad() does not come between the backward and the step."
+            )
+            fine_if = "they are unused, or start after a warm-up"
+            self._add(owner.place, message, fix, None if ran_to_end and bits == owner.bits else fine_if, owner)
+
+    def _add(
+        self, place: Place, message: str, fix: str, fine_if: str | None, owner: Owner | None = None
+    ) -> None:
+        self.findings.add(finding("params-cut-from-graph", place, message, fix, fine_if=fine_if), owner)

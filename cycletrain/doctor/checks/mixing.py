@@ -1,0 +1,128 @@
+"""Steps that use gradients which were meant for an earlier step, or for another optimiser."""
+
+import math
+from collections import deque
+from typing import NamedTuple
+
+from cycletrain.doctor.checks.base import Check
+from cycletrain.doctor.findings import Findings, finding
+from cycletrain.doctor.ledger import Ledger, listing
+from cycletrain.doctor.records import Backward, Owner, Step
+
+# A step is judged this many steps later, when it is known who else has used its backwards.
+_DELAY = 16
+# Losses that pull one network this nearly apart are adversaries.
+_OPPOSED = -0.9
+
+
+class StaleGrad(Check):
+    def step(self, step: Step) -> None:
+        for backward, feeds in step.sources.items():
+            again = {weight: feed for weight, feed in feeds.items() if step.owner in feed.used_by}
+            if again:
+                share = math.hypot(*(feed.added for feed in again.values())) / _size(step)
+                message = (
+                    f"This step of {step.owner} uses the gradient of {backward} a second time: it was never "
+                    f"cleared from {listing(again)}. Its norm was {share:.0%} of what is applied now."
+                )
+                fix = f"Clear the gradients of {step.owner} once per step, before that step's first backward."
+                self.findings.add(finding("stale-grad", step.place, message, fix), step.owner)
+                return
+
+
+class _Mixture(NamedTuple):
+    step: Step
+    foreign: Backward
+    own: Backward
+    other: Owner
+
+
+class CrossLossLeak(Check):
+    def __init__(self, ledger: Ledger, findings: Findings) -> None:
+        super().__init__(ledger, findings)
+        self._waiting: deque[Step] = deque()
+
+    def step(self, step: Step) -> None:
+        if len(self._waiting) == _DELAY:
+            self._judge(self._waiting.popleft())
+        if len(step.sources) > 1 and len(self.ledger.owners) > 1:
+            self._waiting.append(step)
+
+    def finish(self, *, ran_to_end: bool) -> None:
+        while self._waiting:
+            self._judge(self._waiting.popleft())
+        for owner in self.ledger.owners:
+            if self.findings.has("stale-grad", owner):
+                self.findings.withdraw("cross-loss-leak", owner)
+            if self.findings.has("stale-grad", owner) or self.findings.has("cross-loss-leak", owner):
+                self.findings.withdraw("scale-changed-between-steps", owner)
+
+    def _judge(self, step: Step) -> None:
+        others = {
+            backward: [each for each in backward.used_by if not each.bits & step.owner.bits]
+            for backward in step.sources
+        }
+        for foreign, users in others.items():
+            for own in step.sources:
+                if own is not foreign and users:
+                    mixture = _Mixture(step, foreign, own, users[0])
+                    if self._is_own(own, step.owner, others[own]):
+                        return self._report(mixture)
+                    if users[0] in others[own] and own.stack != foreign.stack and self._are_rivals(mixture):
+                        return self._report(mixture)
+
+    def _is_own(self, backward: Backward, owner: Owner, other_users: list[Owner]) -> bool:
+        """Nobody else has used it, and nobody who steps less often is about to."""
+        elsewhere = self.ledger.with_bits(backward.fed & ~owner.bits)
+        held = any(feed.backward is backward for weight in elsewhere if weight.owners for feed in weight.feeds)
+        return not other_users and not (held and self._is_shared_elsewhere(backward, owner))
+
+    def _is_shared_elsewhere(self, backward: Backward, owner: Owner) -> bool:
+        """Whether other backwards from its line went to another optimiser, or none has had the chance."""
+        users = self.ledger.routes[backward.stack].used
+        reached = [each for each in self.ledger.owners if each is not owner and each.bits & backward.fed]
+        return any(each in users or not each.last_step for each in reached)
+
+    def _are_rivals(self, mixture: _Mixture) -> bool:
+        """Both optimisers used both backwards, which is right for two losses that they truly share."""
+        step, foreign, own, other = mixture
+        # Each steps after its own loss, and carries the other's over from the phase before.
+        in_turn = foreign.used_by[other] < own.time and step.time < own.used_by[other]
+        last = own is max(step.sources, key=lambda each: each.time)
+        return (in_turn and last and len(step.sources) == 2) or _cosine(mixture) < _OPPOSED
+
+    def _report(self, mixture: _Mixture) -> None:
+        step, foreign, own, other = mixture
+        feeds = step.sources[foreign]
+        leaked = math.hypot(*(feed.added for feed in feeds.values()))
+        wanted = math.hypot(*(feed.added for feed in step.sources[own].values()))
+        message = (
+            f"This step of {step.owner} uses {own}, and with it {foreign}, which {other} uses. That one "
+            f"added to {listing(feeds)} a gradient {leaked / wanted:.2g} times as large."
+        )
+        fix = (
+            f"Keep that loss out of this network: call zero_grad() between the two backwards, detach its "
+            f"output, or name the parameters of {other} in backward(inputs=...)."
+        )
+        # A trunk lies below the heads that share it. A critic lies on the way to the generator.
+        on_the_way = _depth(foreign, step.owner) < _depth(foreign, other)
+        in_turn = foreign.used_by[other] < own.time
+        certain = in_turn and (on_the_way or _cosine(mixture) < _OPPOSED)
+        fine_if = None if certain else "both losses should train these weights, as on a shared trunk"
+        self.findings.add(finding("cross-loss-leak", step.place, message, fix, fine_if=fine_if), step.owner)
+
+
+def _size(step: Step) -> float:
+    return math.hypot(*step.norms.values()) or math.nan
+
+
+def _depth(backward: Backward, owner: Owner) -> int:
+    return min((depth for bit, depth in backward.depths.items() if bit & owner.bits), default=0)
+
+
+def _cosine(mixture: _Mixture) -> float:
+    """Between the later backward's gradient and what was there before it, by the law of cosines."""
+    later = max(mixture.foreign, mixture.own, key=lambda each: each.time)
+    feeds = mixture.step.sources[later].values()
+    before, added, after = (math.hypot(*norms) for norms in zip(*((f.before, f.added, f.after) for f in feeds), strict=True))
+    return (after**2 - before**2 - added**2) / (2 * before * added) if before else 0.0

@@ -1,0 +1,98 @@
+"""Gradients that are not finite, in steps that are taken all the same."""
+
+import functools
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from cycletrain.doctor import internals
+from cycletrain.doctor.checks.base import Check
+from cycletrain.doctor.findings import Findings, finding
+from cycletrain.doctor.graph import Graph, operation
+from cycletrain.doctor.ledger import Ledger, listing
+from cycletrain.doctor.places import Place
+from cycletrain.doctor.records import Backward, Step
+from cycletrain.doctor.tensors import norm
+
+# Their derivatives can be infinite where their values are not. Watching every node would cost too much.
+_STEEP = {
+    *("Pow", "Sqrt", "Rsqrt", "Log", "Log2", "Log10", "Log1P", "Div", "Reciprocal", "Acos", "Asin", "Atan2"),
+    *("Atanh", "Acosh", "Exp", "Std", "Norm", "LinalgVectorNorm", "Cdist", "Xlogy", "LinalgSvd", "LinalgEigh"),
+}
+
+
+class NonFinite(Check):
+    def __init__(self, ledger: Ledger, findings: Findings) -> None:
+        super().__init__(ledger, findings)
+        self._passages: list[tuple[str, Place, list[Tensor], list[Tensor]]] = []
+        self._cause: tuple[Backward, Place, str] | None = None
+
+    def before_backward(self, backward: Backward, graph: Graph) -> list[RemovableHandle]:
+        return [
+            node.register_hook(functools.partial(self._passed, operation(node), stamp.place))
+            for node, stamp in graph.stamps.items()
+            if operation(node) in _STEEP or internals.function_of(node) is not None
+        ]
+
+    def after_backward(self, backward: Backward, graph: Graph) -> None:
+        passages, self._passages = self._passages, []
+        feeds = [weight.feeds[-1] for weight in graph.leaves.values() if weight.feeds]
+        if all(math.isfinite(feed.added) for feed in feeds if feed.backward is backward):
+            return
+        results = [(s.time, operation(node), s) for node, s in graph.stamps.items() if s.output is not None]
+        for _, name, stamp in sorted(results, key=lambda result: result[0]):
+            if stamp.output is not None and not stamp.output.isfinite():
+                self._cause = backward, stamp.place, f"{name.lower()} here gives a value that is not finite"
+                return
+        for name, place, incoming, outgoing in passages:
+            if _finite(incoming) and not _finite(outgoing):
+                self._cause = backward, place, f"the derivative of {name.lower()} here is not finite"
+                return
+
+    def step(self, step: Step) -> None:
+        bad = [weight for weight, size in step.norms.items() if not math.isfinite(size)]
+        # After the first such step the weights are not finite either, and so is everything else.
+        if not bad or not step.applied or self.findings.has("non-finite-loss-term"):
+            return
+        sources = [
+            backward
+            for backward, feeds in step.sources.items()
+            if not all(math.isfinite(feed.added) for feed in feeds.values())
+        ]
+        place, cause = step.place, "something after the backward made it so"
+        if self._cause is not None and self._cause[0] in sources:
+            place, cause = self._cause[1:]
+        elif sources:
+            place, cause = sources[0].place, "this backward made it so"
+        message = (
+            f"Step {step.owner.applied + 1} of {step.owner}, at {step.place}, writes a gradient that is not "
+            f"finite into {listing(bad)}: {cause}."
+        )
+        fix = (
+            "Keep the term inside its domain, by a clamp or an epsilon before a power, root, logarithm or "
+            "division. Skip any step whose gradient is not finite; fp16 also needs a GradScaler."
+        )
+        self.findings.add(finding("non-finite-loss-term", place, message, fix))
+
+    def finish(self, *, ran_to_end: bool) -> None:
+        for owner in self.ledger.owners:
+            if owner.skipped > owner.applied:
+                cause = "" if self._cause is None else " At {1}, {2}.".format(*self._cause).replace(" here", "")
+                self.notes.append(
+                    f"{owner.skipped} of the {owner.skipped + owner.applied} steps of {owner} were skipped, "
+                    f"because the gradient was not finite.{cause}"
+                )
+
+    def _passed(
+        self, name: str, place: Place, outgoing: Sequence[Tensor | None], incoming: Sequence[Tensor | None]
+    ) -> None:
+        with internals.unobserved():
+            sizes = [[norm(grad) for grad in grads if grad is not None] for grads in (incoming, outgoing)]
+        self._passages.append((name, place, sizes[0], sizes[1]))
+
+
+def _finite(norms: list[Tensor]) -> bool:
+    return all(map(torch.isfinite, norms))

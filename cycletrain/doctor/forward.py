@@ -1,0 +1,139 @@
+"""Seeing each tensor operation of the script: where nodes are made, and what is changed in place."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from cycletrain.doctor.graph import Addend, stamp, stamp_of
+from cycletrain.doctor.places import here
+from cycletrain.doctor.records import Cut, Weight
+from cycletrain.doctor.tensors import norm, tensors_in
+from cycletrain.doctor.watcher import Watcher
+
+_PROPERTIES = {"data", "grad", "T", "mT", "real", "imag"}
+_IGNORED = {
+    *("backward", "dim", "size", "numel", "stride", "data_ptr", "is_floating_point", "is_complex", "len"),
+    *("format", "repr", "hash", "bool", "requires_grad", "retain_grad", "register_hook", "deepcopy"),
+    *("set_grad_enabled", "is_contiguous", "reduce_ex", "share_memory"),
+}
+_READINGS = {"item", "float", "numpy", "tolist", "array"}
+_SUBTRACTIONS = {"sub", "rsub", "isub", "subtract"}
+_SUMS = {"add", "radd", "iadd", "stack", "cat", "concat", "hstack", "setitem", *_SUBTRACTIONS}
+_AUGMENTED = {"__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__", "__setitem__"}
+# After these, a `.grad` is no longer the sum of what backwards added.
+_OVERWRITES = {"copy", "zero", "fill", "setitem", "sub", "isub", "data", "foreach_copy", "foreach_sub"}
+# These take only the shape, type or device of their other tensors.
+_OF_FIRST_ONLY = {"to", "type_as", "view_as", "expand_as", "reshape_as"}
+_RISKY = {
+    *("pow", "rpow", "ipow", "sqrt", "rsqrt", "log", "log2", "log10", "log1p", "exp", "expm1", "div"),
+    *("truediv", "rdiv", "rtruediv", "itruediv", "reciprocal", "acos", "asin", "atanh", "acosh", "logit"),
+    *("std", "var", "mean", "softmax", "log_softmax", "cross_entropy", "kl_div", "xlogy", "logdet"),
+}
+
+
+@dataclass
+class _Before:
+    """What an operation in place would destroy."""
+
+    inputs: list[Tensor]
+    cuts: list[Cut]
+    addends: list[Addend]
+    weights: dict[Weight, Tensor]
+
+
+class ForwardMode(TorchFunctionMode):
+    """While it handles a call, PyTorch takes it off the stack, so its own operations go unseen."""
+
+    def __init__(self, watcher: Watcher) -> None:
+        super().__init__()
+        self._watcher, self._ledger, self._cuts = watcher, watcher.ledger, watcher.cuts
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_compiling():
+            return func(*args, **kwargs)
+        name = getattr(func, "__name__", "")
+        assigns = name == "__set__"
+        if assigns or name == "__get__":
+            name = getattr(func.__self__, "__name__", "")  # type: ignore[attr-defined]
+            if name not in _PROPERTIES:
+                return func(*args, **kwargs)
+        elif name == "grad" or name.strip("_") in _IGNORED:
+            return func(*args, **kwargs)
+        if not self._watcher.sees_operations():
+            return func(*args, **kwargs)
+
+        in_place = assigns or name in _AUGMENTED or (name.endswith("_") and not name.endswith("__"))
+        # `__float__` reads a value out, and `float` only converts.
+        word = "to" if name == "float" else name.strip("_")
+        before = self._watcher.safely(self._before, word, in_place, args, kwargs)
+        result = func(*args, **kwargs)
+        if before is not None:
+            outputs = args[:1] if word == "setitem" else result
+            self._watcher.safely(self._after, word, before, outputs)
+        return result
+
+    def _before(self, word: str, in_place: bool, args: Any, kwargs: Any) -> _Before | None:
+        inputs = tensors_in(args) + tensors_in(kwargs)
+        weights: dict[Weight, Tensor] = {}
+        if word == "grad" and in_place:
+            weight = self._ledger.known(args[0])
+            if weight is not None and args[0].is_leaf and args[0].grad is not args[1]:
+                weight.feeds.clear()
+            return None
+        if in_place and args and not (word == "data" and args[0].is_set_to(args[1])):
+            weights = self._before_writing(word, tensors_in(args[0]))
+        if word.endswith("_like") or word in ("zero", "fill"):
+            inputs = []
+        elif word.startswith("new") or word == "copy":
+            inputs = inputs[1:]
+        elif word in _OF_FIRST_ONLY:
+            inputs = inputs[:1]
+        addends = []
+        if word in _SUMS and torch.is_grad_enabled() and any(each.grad_fn is not None for each in inputs):
+            operands = args[0] if args and isinstance(args[0], list | tuple) else args
+            operands = operands[::2] if word == "setitem" else operands
+            addends = self._cuts.addends(operands, is_subtraction=word in _SUBTRACTIONS)
+        return _Before(inputs, [cut for cut in map(self._cuts.of, inputs) if cut], addends, weights)
+
+    def _before_writing(self, word: str, targets: list[Tensor]) -> dict[Weight, Tensor]:
+        weights = {}
+        for target in targets:
+            if target.grad_fn is not None:
+                continue
+            if (weight := self._ledger.weight_with_grad(target)) is not None:
+                weight.edited_at = weight.edited_at or here()
+                if word in _OVERWRITES:
+                    weight.feeds.clear()
+            elif (weight := self._ledger.weight_in(target)) and (leaf := weight.tensor()) is not None:
+                weights[weight] = leaf.detach().clone()
+        return weights
+
+    def _after(self, word: str, before: _Before, result: Any) -> None:
+        place = here()
+        if before.weights:
+            self._watcher.changed_by_hand(self._ledger.note_changes(before.weights, place))
+        if word in _READINGS and before.inputs:
+            self._cuts.note_reading(before.inputs[0], result, word, place)
+            return
+        dead = []
+        for output in tensors_in(result):
+            node = output.grad_fn
+            if node is None:
+                if word == "grad":
+                    self._cuts.note_gradient(output, "a backward without create_graph=True", place)
+                elif not (output.requires_grad and any(output is each for each in before.inputs)):
+                    dead.append(output)
+            elif stamp_of(node) is None:
+                made = stamp(node, place, self._ledger)
+                made.cuts, made.addends = before.cuts, before.addends
+                if word in _RISKY:
+                    made.output = norm(output)
+        if dead:
+            self._cuts.note_result(dead, before.inputs, word, place)

@@ -1,0 +1,1 @@
+"""Experiments on one differentiable function, shared by `check_function` and the doctor."""

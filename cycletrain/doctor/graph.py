@@ -1,0 +1,157 @@
+"""Autograd's graph, with a note on each node of where and when it was made."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.autograd.graph import GradientEdge, Node
+
+from cycletrain.doctor.ledger import Ledger
+from cycletrain.doctor.places import Place
+from cycletrain.doctor.records import Cut, Scaling
+
+_KEY = "cycletrain.doctor"
+_MOST_SUMMANDS = 256
+_LINEAR = {
+    *("Add", "Sub", "Rsub", "Neg", "Sum", "Mean", "Stack", "Cat", "CopySlices", "Copy", "ToCopy", "Clone"),
+    *("Alias", "View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze", "Expand", "Select"),
+}
+_LINEAR_IN_EACH_FACTOR = {"Mul", "Dot"}
+
+
+class Addend(NamedTuple):
+    """Something without a graph that was added to something with one."""
+
+    cut: Cut
+    value: Tensor | float
+    is_subtraction: bool
+
+
+@dataclass(eq=False, slots=True, weakref_slot=True)
+class Stamp:
+    """It lives in its node's metadata, and so exactly as long as the node."""
+
+    place: Place
+    time: int
+    bits: int
+    """The weights below the node."""
+    spent: bool
+    """Whether a backward has been through it, or through a node below it."""
+    hidden: bool
+    """Whether an operation made it on the way, as autocast makes its casts."""
+    cuts: Sequence[Cut] = ()
+    addends: Sequence[Addend] = ()
+    output: Tensor | None = None
+    """The norm of the result, for operations that can make a finite input infinite."""
+    scaling: Scaling | None = None
+    visited: int = 0
+    """The time of the last backward that went through it."""
+    freed_by: str = ""
+    derived_by: Any = None
+    """The custom Function call whose backward returned this node's tensor."""
+
+
+def operation(node: Node) -> str:
+    """Such as `Pow`, or a custom Function's name."""
+    return node.name().rpartition("::")[2].partition("Backward")[0]
+
+
+def leaf_of(node: Node) -> Tensor | None:
+    return node.variable if type(node).__name__ == "AccumulateGrad" else None  # type: ignore[attr-defined]
+
+
+def children(node: Node) -> list[Node]:
+    return [child for child, _ in node.next_functions if child is not None]
+
+
+def stamp_of(node: Node) -> Stamp | None:
+    return node.metadata.get(_KEY)  # type: ignore[attr-defined]
+
+
+def stamp(top: Node, place: Place, ledger: Ledger) -> Stamp:
+    """Stamp `top` and whatever is new below it. Leaves get none, because they outlive graphs."""
+    pending = [top]
+    while pending:
+        node = pending[-1]
+        if stamp_of(node) is not None:
+            pending.pop()
+            continue
+        bits, spent, waiting = 0, False, len(pending)
+        for child in children(node):
+            if (leaf := leaf_of(child)) is not None:
+                bits |= ledger.weight(leaf).bit
+            elif (below := stamp_of(child)) is None:
+                pending.append(child)
+            else:
+                bits, spent = bits | below.bits, spent or below.spent
+        if len(pending) == waiting:
+            made = Stamp(place, ledger.tick(), bits, spent, hidden=node is not top)
+            node.metadata[_KEY] = made  # type: ignore[attr-defined]
+    found = stamp_of(top)
+    assert found is not None
+    return found
+
+
+def summands(roots: Iterable[Node]) -> Iterator[Stamp]:
+    """The nodes that reach the roots through sums and constant factors alone."""
+    queue = deque(roots)
+    seen = set(queue)
+    while queue and len(seen) <= _MOST_SUMMANDS:
+        node = queue.popleft()
+        if (found := stamp_of(node)) is None:
+            continue
+        yield found
+        name, below = operation(node), children(node)
+        if (
+            name in _LINEAR
+            or (name in _LINEAR_IN_EACH_FACTOR and len(below) == 1)
+            or (name == "Div" and len(below) == 1 and node.next_functions[0][0] is not None)
+        ):
+            queue.extend(child for child in below if child not in seen)
+            seen.update(below)
+
+
+class Graph:
+    """The part of the graph that one backward runs. It holds nodes, so it must not outlive that call."""
+
+    def __init__(self, outputs: Sequence[Any], inputs: Sequence[Any], place: Place, ledger: Ledger) -> None:
+        self.roots = [node for node in map(_node_of, outputs) if node is not None]
+        for root in self.roots:
+            if leaf_of(root) is None:
+                stamp(root, place, ledger)
+        self.depths = dict.fromkeys(self.roots, 0)
+        parents: dict[Node, list[Node]] = {}
+        queue = deque(self.depths)
+        while queue:
+            node = queue.popleft()
+            for child in children(node):
+                parents.setdefault(child, []).append(node)
+                if child not in self.depths:
+                    self.depths[child] = self.depths[node] + 1
+                    queue.append(child)
+
+        leaves = {node: leaf for node in self.depths if (leaf := leaf_of(node)) is not None}
+        needed = set(self.depths)
+        if inputs:
+            wanted, ends = set(map(id, inputs)), set(map(_node_of, inputs))
+            leaves = {node: leaf for node, leaf in leaves.items() if id(leaf) in wanted or node in ends}
+            needed, pending = set(), [*leaves, *(ends & needed)]
+            while pending:
+                above = [node for node in parents.get(pending.pop(), ()) if node not in needed]
+                needed.update(above)
+                pending += above
+        self.leaves = {node: ledger.weight(leaf) for node, leaf in leaves.items()}
+        self.stamps = {
+            node: found for node in self.depths if node in needed and (found := stamp_of(node)) is not None
+        }
+
+    def bits_below(self, node: Node | None) -> int:
+        if node in self.leaves:
+            return self.leaves[node].bit
+        return self.stamps[node].bits if node in self.stamps else 0
+
+
+def _node_of(value: Any) -> Node | None:
+    return value.node if isinstance(value, GradientEdge) else getattr(value, "grad_fn", None)

@@ -1,0 +1,201 @@
+"""Putting a Watcher into PyTorch, and taking it out again."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.amp import GradScaler
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from cycletrain.doctor import internals
+from cycletrain.doctor.forward import ForwardMode
+from cycletrain.doctor.records import Step, Weight
+from cycletrain.doctor.watcher import Watcher
+
+
+@contextmanager
+def installed(watcher: Watcher) -> Iterator[None]:
+    mode, steps = ForwardMode(watcher), _Steps(watcher)
+
+    def run_backward(
+        original: Any, outputs: Any, heads: Any, retain: bool, create: bool, inputs: Any, *args: Any, **kw: Any
+    ) -> Any:
+        if not watcher.sees_call():
+            return original(outputs, heads, retain, create, inputs, *args, **kw)
+        accumulate = kw["accumulate_grad"]
+        with watcher.backward(outputs, inputs, retain=retain, create=create, accumulate=accumulate) as results:
+            results.append(original(outputs, heads, retain, create, inputs, *args, **kw))
+        return results[0]
+
+    def function_forward(function: type, *args: Any, **kwargs: Any) -> Any:
+        result = internals.apply_function(function, *args, **kwargs)
+        if watcher.sees_operations():
+            watcher.safely(watcher.functions.applied, function, args, kwargs, result)
+        return result
+
+    def function_backward(original: Any, context: Any, *heads: Any) -> Any:
+        run = watcher.safely(watcher.functions.begin, context, heads) if watcher.sees_operations() else None
+        if run is None:
+            return original(context, *heads)
+        try:
+            grads = original(context, *heads)
+        except Exception as error:
+            watcher.safely(watcher.functions.raised, run, error)
+            raise
+        watcher.safely(watcher.functions.end, run, grads)
+        return grads
+
+    def add_param_group(original: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+        original(optimizer, *args, **kwargs)
+        if watcher.active:
+            watcher.safely(watcher.ledger.owner, optimizer)
+
+    def has_torch_function(original: Any, values: Any) -> bool:
+        # Attention layers would leave their fused path on seeing our mode, and round differently.
+        if torch.compiler.is_compiling():
+            return original(values)
+        with internals.without(mode):
+            return original(values)
+
+    with ExitStack() as stack:
+        stack.enter_context(_replaced(*internals.FUNCTION_FORWARD, classmethod(function_forward)))
+        for (owner, name), wrapper in (
+            (internals.RUN_BACKWARD, run_backward),
+            (internals.FUNCTION_BACKWARD, function_backward),
+            ((Optimizer, "add_param_group"), add_param_group),
+            ((torch.overrides, "has_torch_function"), has_torch_function),
+            ((GradScaler, "scale"), steps.scale),
+            ((GradScaler, "unscale_"), steps.unscale),
+            ((GradScaler, "step"), steps.scaler_step),
+            ((GradScaler, "update"), steps.update),
+        ):
+            stack.enter_context(_replaced(owner, name, _around(getattr(owner, name), wrapper)))
+        stack.enter_context(register_optimizer_step_pre_hook(steps.before))
+        stack.enter_context(register_optimizer_step_post_hook(steps.after))
+        stack.enter_context(mode)
+        yield
+
+
+def _around(original: Any, wrapper: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    return wrapped
+
+
+@contextmanager
+def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    original = vars(owner).get(name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        if original is None:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, original)
+
+
+class _Steps:
+    """Optimisers' steps, with the GradScaler calls around them."""
+
+    def __init__(self, watcher: Watcher) -> None:
+        self._watcher = watcher
+        self._wrapper_code = internals.step_wrapper_code()
+        self._step: Step | None = None
+        self._before: dict[Weight, Tensor] = {}
+        self._begun = 0
+
+    def before(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        watcher = self._watcher
+        if torch.compiler.is_compiling() or self._is_nested():
+            return None
+        watcher.stepping = False  # An earlier step may have raised.
+        if not watcher.sees_call():
+            return None
+        self._begun += 1
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if not callable(closure):
+            watcher.safely(self._use_gradients, optimizer)
+            return None
+
+        # Lightning's automatic optimisation and L-BFGS run their backwards in here.
+        def watched_closure() -> Any:
+            watcher.stepping = False
+            watcher.safely(self._note_changes)
+            loss = closure()
+            watcher.safely(self._use_gradients, optimizer)
+            return loss
+
+        if len(args) > 1:
+            return (args[0], watched_closure, *args[2:]), kwargs
+        return args, kwargs | {"closure": watched_closure}
+
+    def after(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if torch.compiler.is_compiling() or self._is_nested() or self._step is None:
+            return
+        self._watcher.stepping = False
+        self._watcher.safely(self._note_changes)
+        self._step.owner.applied += self._step.applied
+        self._step.owner.skipped += not self._step.applied
+        self._step = None
+
+    def scale(self, original: Any, scaler: GradScaler, *args: Any, **kwargs: Any) -> Any:
+        scaled = original(scaler, *args, **kwargs)
+        if self._sees(scaler):
+            self._watcher.safely(self._watcher.loss_scale.scaled, scaler, scaled)
+        return scaled
+
+    def unscale(self, original: Any, scaler: GradScaler, optimizer: Optimizer) -> None:
+        if self._sees(scaler):
+            self._watcher.safely(self._watcher.loss_scale.unscaling, scaler, optimizer)
+        with internals.unobserved():
+            original(scaler, optimizer)
+
+    def scaler_step(
+        self, original: Any, scaler: GradScaler, optimizer: Optimizer, *args: Any, **kwargs: Any
+    ) -> Any:
+        if not self._sees(scaler):
+            return original(scaler, optimizer, *args, **kwargs)
+        self._watcher.safely(self._watcher.loss_scale.unscaling, scaler, optimizer)
+        begun = self._begun
+        result = original(scaler, optimizer, *args, **kwargs)
+        if begun == self._begun and self._watcher.active:
+            self._watcher.safely(self._skip, optimizer)
+        return result
+
+    def update(self, original: Any, scaler: GradScaler, *args: Any, **kwargs: Any) -> None:
+        original(scaler, *args, **kwargs)
+        if self._sees(scaler):
+            self._watcher.safely(self._watcher.loss_scale.updated, scaler)
+
+    def _sees(self, scaler: GradScaler) -> bool:
+        return self._watcher.sees_operations() and scaler.is_enabled()
+
+    def _skip(self, optimizer: Optimizer) -> None:
+        self._watcher.take_step(optimizer, applied=False).owner.skipped += 1
+
+    def _use_gradients(self, optimizer: Optimizer) -> None:
+        self._step = self._watcher.take_step(optimizer, applied=not internals.told_to_skip(optimizer))
+        leaves = {weight: weight.tensor() for weight in self._step.norms}
+        self._before = {weight: leaf.detach().clone() for weight, leaf in leaves.items() if leaf is not None}
+        self._watcher.stepping = True
+
+    def _note_changes(self) -> None:
+        before, self._before = self._before, {}
+        if self._step is not None:
+            self._watcher.ledger.note_changes(before, self._step.place)
+
+    def _is_nested(self) -> bool:
+        """Lookahead, and a subclass that calls `super().step()`, make one step out of two."""
+        frame, wrappers = inspect.currentframe(), 0
+        while frame is not None:
+            wrappers += frame.f_code is self._wrapper_code
+            frame = frame.f_back
+        return wrappers > 1

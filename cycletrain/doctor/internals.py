@@ -1,0 +1,94 @@
+"""Every private PyTorch name that the doctor relies on. tests/doctor/test_internals.py pins each."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction, _SingleLevelFunction
+from torch.autograd.graph import Node
+from torch.optim import Optimizer
+from torch.overrides import TorchFunctionMode
+
+# Autograd raises a plain RuntimeError for both faults, so only the words tell them apart.
+FREED_GRAPH = "backward through the graph a second time"
+MODIFIED_IN_PLACE = "modified by an inplace operation"
+
+# What to wrap. The public functions above these may have been imported by name before we come.
+RUN_BACKWARD = torch.autograd, "_engine_run_backward"
+FUNCTION_FORWARD = _SingleLevelFunction, "apply"
+FUNCTION_BACKWARD = BackwardCFunction, "apply"
+
+unobserved = torch._C.DisableTorchFunction
+"""Keeps our own tensor operations from our own TorchFunctionMode."""
+
+
+def apply_function(function: type, *args: Any, **kwargs: Any) -> Any:
+    """What `Function.apply` calls when `FUNCTION_FORWARD` is not wrapped."""
+    return vars(torch._C._FunctionBase)["apply"](function, *args, **kwargs)
+
+
+def function_of(node: Node) -> type[torch.autograd.Function] | None:
+    """The custom Function whose context this node is."""
+    return getattr(node, "_forward_cls", None)
+
+
+def is_transforming() -> bool:
+    """Whether tensors are stand-ins just now: under torch.func, a tracer or a CUDA graph's capture."""
+    keys = torch._C._TorchDispatchModeKey
+    return (
+        torch._C._are_functorch_transforms_active()
+        or (
+            torch._C._len_torch_dispatch_stack() > 0
+            and any(torch._C._get_dispatch_mode(key) is not None for key in (keys.PROXY, keys.FAKE))
+        )
+        or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+    )
+
+
+@contextmanager
+def without(mode: TorchFunctionMode) -> Iterator[None]:
+    if torch.overrides._get_current_function_mode() is mode:
+        with torch.overrides._pop_mode_temporarily():
+            yield
+    else:
+        yield
+
+
+def saved_tensors(node: Node) -> Iterator[tuple[str, Tensor]]:
+    """By name. The `_saved_` attributes would check versions, and recompute checkpoints."""
+    for attribute in _raw_attributes(type(node)):  # type: ignore[arg-type]
+        try:
+            saved = getattr(node, attribute)
+            values = [each.data for each in (saved if isinstance(saved, tuple) else [saved]) if each]
+        except RuntimeError:  # They have been freed.
+            continue
+        name = attribute.removeprefix("_raw_saved_")
+        yield from ((name, value) for value in values if isinstance(value, Tensor))
+
+
+@functools.lru_cache(maxsize=1024)
+def _raw_attributes(node_type: type) -> list[str]:
+    return [name for name in dir(node_type) if name.startswith("_raw_saved_")]
+
+
+def version(tensor: Tensor) -> int:
+    """Counts changes in place, except those made through `.data` or by a fused optimiser."""
+    return tensor._version
+
+
+def base(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def told_to_skip(optimizer: Optimizer) -> bool:
+    """A GradScaler calls a fused optimiser's step even on overflow, and tells it so by an attribute."""
+    return bool(getattr(optimizer, "found_inf", None))
+
+
+def step_wrapper_code() -> Any:
+    """The code of the function that calls the step hooks, by which nested steps are recognised."""
+    nothing: Callable[[], None] = lambda: None  # noqa: E731
+    return Optimizer.profile_hook_step(nothing).__code__

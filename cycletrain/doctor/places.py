@@ -1,0 +1,65 @@
+"""Where in the user's own files something happened."""
+
+import functools
+import inspect
+import linecache
+import sysconfig
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+_PACKAGE = Path(__file__).parent.parent
+_MACHINERY = (Path(sysconfig.get_path("stdlib")), *(_PACKAGE / part for part in ("doctor", "engine", "cli")))
+
+
+class Place(NamedTuple):
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{Path(self.file).name}:{self.line}"
+
+
+_NOWHERE = Place("<unknown>", 0)
+
+
+@functools.lru_cache(maxsize=4096)
+def is_users(file: str) -> bool:
+    """Anything but Python, installed libraries and our own machinery."""
+    if file.startswith("<"):
+        return file.startswith(("<stdin", "<string", "<ipython", "<python-input"))
+    path = Path(file)
+    installed = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
+    return not installed and not any(map(path.is_relative_to, _MACHINERY))
+
+
+def here() -> Place:
+    return next(_callers(), _NOWHERE)
+
+
+def call_stack() -> tuple[Place, ...]:
+    """The user's frames, innermost first. It tells apart two uses of one helper function."""
+    return tuple(_callers()) or (_NOWHERE,)
+
+
+def definition(function: Callable[..., Any]) -> Place | None:
+    """The `def` line, which comes after the decorators that a code object starts with."""
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    if code is None or not is_users(code.co_filename):
+        return None
+    lines = range(code.co_firstlineno, code.co_firstlineno + 20)
+    found = (line for line in lines if linecache.getline(code.co_filename, line).lstrip().startswith("def "))
+    return Place(code.co_filename, next(found, code.co_firstlineno))
+
+
+def _callers() -> Iterator[Place]:
+    frame = inspect.currentframe()
+    while frame is not None:
+        if is_users(frame.f_code.co_filename) or _is_script(frame.f_globals):
+            yield Place(frame.f_code.co_filename, frame.f_lineno)
+        frame = frame.f_back
+
+
+def _is_script(variables: dict[str, Any]) -> bool:
+    """A script is the user's wherever it lies. `python -m pytest` and the like have a spec."""
+    return variables.get("__name__") == "__main__" and variables.get("__spec__") is None

@@ -1,0 +1,156 @@
+"""What the doctor remembers of a run. Nothing here keeps a graph, a parameter or an optimiser alive.
+
+A set of weights is an int, with one bit for each.
+"""
+
+import weakref
+from collections import Counter, deque
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from cycletrain.doctor.findings import Finding
+from cycletrain.doctor.places import Place
+
+_MOST_FEEDS = 64
+
+
+@dataclass(frozen=True, slots=True)
+class Cut:
+    """How a tensor that depends on weights came to have no graph."""
+
+    place: Place
+    how: str
+    kind: Literal["detached", "gradient", "guess"]
+    """`gradient` is autograd's output without create_graph. `guess` may have come back from Python."""
+    bits: int
+    time: int
+    origins: frozenset[int]
+    """The times of the cuts that it descends from."""
+    summands: frozenset[int] = frozenset()
+    """The times of the nodes that the cut tensors were sums of."""
+    spent: bool = False
+    """Whether the graph had had its backward by then, as when a loss is read for a log."""
+
+
+class Scaling(NamedTuple):
+    scaler: int
+    scale: float
+    time: int
+
+
+class Suspicion(NamedTuple):
+    """A fault that counts only if one of these weights is then updated with the backward's gradient."""
+
+    bits: int
+    finding: Finding
+    since: int | None = None
+    """If set, it also counts only if the weights' optimiser has not stepped since then."""
+
+
+@dataclass(eq=False)
+class Owner:
+    """An optimiser, or a series of them that one line makes for the same job."""
+
+    optimizer: "weakref.ref[Optimizer]"
+    place: Place
+    name: str
+    bits: int = 0
+    applied: int = 0
+    skipped: int = 0
+    last_step: int = 0
+
+    def __str__(self) -> str:
+        return self.name
+
+
+@dataclass(eq=False)
+class Backward:
+    """One call of `backward`, or of `autograd.grad`, which does not accumulate."""
+
+    time: int
+    stack: tuple[Place, ...]
+    accumulates: bool
+    retains: bool
+    creates_graph: bool
+    from_scalar: bool = True
+    """False for a pass that goes on from gradients computed elsewhere."""
+    scaling: Scaling | None = None
+    fed: int = 0
+    shares_with: set[int] = field(default_factory=set)
+    """The times of earlier backwards that went through some of the same nodes."""
+    depths: dict[int, int] = field(default_factory=dict)
+    """How many nodes lie between the loss and each weight's bit."""
+    cuts: dict[Place, Cut] = field(default_factory=dict)
+    suspicions: list[Suspicion] = field(default_factory=list)
+    used_by: dict[Owner, int] = field(default_factory=dict)
+    """With the time of the first step that used it."""
+
+    @property
+    def place(self) -> Place:
+        return self.stack[0]
+
+    def __str__(self) -> str:
+        return f"the {'backward' if self.accumulates else 'autograd.grad'} at {self.place}"
+
+
+@dataclass(eq=False, slots=True)
+class Feed:
+    """What one backward added to one weight's `.grad`. The three numbers are norms."""
+
+    backward: Backward
+    before: float
+    added: float
+    after: float
+    used_by: tuple[Owner, ...] = ()
+    unscaled: bool = False
+
+
+class Change(NamedTuple):
+    time: int
+    place: Place
+    relative: float
+
+
+@dataclass(eq=False)
+class Weight:
+    """A leaf that requires a gradient. Only parameters and optimised tensors have a bit."""
+
+    tensor: "weakref.ref[Tensor]"
+    name: str
+    is_parameter: bool
+    bit: int = 0
+    owners: list[Owner] = field(default_factory=list)
+    feeds: deque[Feed] = field(default_factory=lambda: deque(maxlen=_MOST_FEEDS))
+    """Those that its `.grad` holds now."""
+    reached: int = 0
+    """By how many backwards, even with a gradient of zero."""
+    differentiated: bool = False
+    """Whether autograd.grad has been asked for its gradient."""
+    changed: Change | None = None
+    edited_at: Place | None = None
+    """Where its `.grad` was first changed in place since the last backward."""
+
+
+@dataclass(eq=False)
+class Step:
+    """An optimiser's step, or a GradScaler's decision to skip it."""
+
+    owner: Owner
+    time: int
+    place: Place
+    applied: bool
+    norms: dict[Weight, float]
+    """Of each gradient that is there."""
+    sources: dict[Backward, dict[Weight, Feed]]
+
+
+@dataclass
+class Route:
+    """What became of the gradients of the backwards from one call stack."""
+
+    calls: int = 0
+    fed: int = 0
+    used: Counter[Owner] = field(default_factory=Counter)

@@ -1,0 +1,213 @@
+"""Turns what the hooks see into records, and shows each record to every check."""
+
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from cycletrain.doctor import internals
+from cycletrain.doctor.checks.base import Check
+from cycletrain.doctor.checks.coverage import Unoptimised, Unreached
+from cycletrain.doctor.checks.dead_terms import DeadTerms
+from cycletrain.doctor.checks.mixing import CrossLossLeak, StaleGrad
+from cycletrain.doctor.checks.non_finite import NonFinite
+from cycletrain.doctor.checks.outdated import FreedGraph, StaleCasts, StaleWeights
+from cycletrain.doctor.checks.retention import Retention
+from cycletrain.doctor.checks.functions import Functions
+from cycletrain.doctor.checks.scaling import LossScale, PartialStep
+from cycletrain.doctor.cuts import Cuts
+from cycletrain.doctor.findings import Findings
+from cycletrain.doctor.graph import Graph, stamp, summands
+from cycletrain.doctor.ledger import Ledger
+from cycletrain.doctor.places import call_stack, here
+from cycletrain.doctor.records import Backward, Step, Weight
+from cycletrain.doctor.tensors import norm, read, tensors_in
+
+_CHECKS = (
+    *(FreedGraph, StaleWeights, StaleCasts, StaleGrad, CrossLossLeak, DeadTerms, NonFinite, PartialStep),
+    *(Retention, Unoptimised, Unreached),
+)
+# How much longer to wait for an optimiser that steps less often than the others, or whose steps are skipped.
+_PATIENCE = 5
+
+_Result = TypeVar("_Result")
+
+
+class Enough(BaseException):
+    """Stops a script that has been watched for long enough. `except Exception` lets it through."""
+
+
+class _Pass:
+    """A backward in progress. A reentrant checkpoint runs further graphs as part of it."""
+
+    def __init__(self, backward: Backward) -> None:
+        self.backward = backward
+        self.before: dict[Weight, float] = {}
+        self.added: dict[Weight, Tensor] = {}
+
+
+class Watcher:
+    def __init__(self, steps: int, *, stops: bool) -> None:
+        self.ledger, self.findings = Ledger(), Findings()
+        self.cuts = Cuts(self.ledger)
+        self.notes: dict[str, None] = {}
+        """What could not be judged, and why."""
+        self.functions = Functions(self.ledger, self.findings)
+        self.loss_scale = LossScale(self.ledger, self.findings)
+        self._checks: list[Check] = [check(self.ledger, self.findings) for check in _CHECKS]
+        # After the checks of freed graphs and stale weights, whose errors also come up in custom backwards.
+        self._checks[2:2] = self.functions, self.loss_scale
+        self._steps, self._stops = steps, stops
+        self._pass: _Pass | None = None
+        self.active = True
+        self.stepping = False
+        """Whether an optimiser's own code is running."""
+
+    def sees_operations(self) -> bool:
+        return self.active and not self.stepping and not internals.is_transforming()
+
+    def sees_call(self) -> bool:
+        """Asked before each backward and step, which is where watching ends."""
+        if self.active and self._pass is None and not self.stepping and self.has_enough():
+            self.active = False
+        if not self.active and self._stops and self.has_enough():
+            raise Enough
+        return self.active and not internals.is_transforming()
+
+    def has_enough(self) -> bool:
+        owners = self.ledger.owners
+        if any(owner.applied + owner.skipped >= _PATIENCE * self._steps for owner in owners):
+            return True
+        done = wanted = 0
+        for owner in owners:
+            done |= owner.bits if owner.applied >= self._steps else 0
+            wanted |= owner.bits if owner.optimizer() is not None else 0
+        # An optimiser that only wraps another, as SAM does, may never step itself.
+        return done != 0 and not wanted & ~done
+
+    def safely(self, action: Callable[..., _Result], *args: Any) -> _Result | None:
+        """A fault of the doctor's must not become the script's."""
+        try:
+            with internals.unobserved():
+                return action(*args)
+        except Exception as error:
+            if len(self.notes) < 5:
+                frame = traceback.extract_tb(error.__traceback__)[-1]
+                reason = f"{type(error).__name__} in {frame.name}: {str(error).partition(chr(10))[0][:200]}"
+                self.notes[f"The doctor could not follow {here()} ({reason})."] = None
+            return None
+
+    @contextmanager
+    def backward(
+        self, outputs: Sequence[Any], inputs: Sequence[Any], *, retain: bool, create: bool, accumulate: bool
+    ) -> Iterator[list[Any]]:
+        """Around a run of autograd's engine. The gradients that it returns belong in the yielded list."""
+        outer = self._pass
+        if outer is None or not (accumulate and outer.backward.accumulates):
+            self._pass = _Pass(Backward(self.ledger.tick(), call_stack(), accumulate, retain, create))
+        current, results, handles = self._pass, list[Any](), list[Any]()
+        assert current is not None
+        self.functions.note_engine_run(accumulates=accumulate)
+        graph = self.safely(self._before_backward, current, outputs, inputs, handles)
+        try:
+            yield results
+        except Exception as error:
+            if graph is not None:
+                self.safely(self.ledger.learn_names)
+                self._tell(lambda check, error=error: check.failed(current.backward, graph, error))  # type: ignore[misc]
+            raise
+        else:
+            if graph is not None:
+                self.safely(self._after_backward, current, graph, results, current is outer)
+                self._tell(lambda check: check.after_backward(current.backward, graph))
+        finally:
+            self._pass = outer
+            for handle in handles:
+                handle.remove()
+
+    def take_step(self, optimizer: Optimizer, *, applied: bool) -> Step:
+        """The optimiser is about to use its gradients, or has been kept from it."""
+        step = self.ledger.begin_step(optimizer, applied=applied)
+        self._tell(lambda check: check.step(step))
+        for backward, feeds in step.sources.items():
+            self._confirm(backward, sum(weight.bit for weight in feeds), step.owner.last_step)
+        self.ledger.use_gradients(step)
+        self.cuts.forget_readings()
+        return step
+
+    def changed_by_hand(self, bits: int) -> None:
+        """A hand-written update uses a gradient as an optimiser would."""
+        for weight in self.ledger.with_bits(bits):
+            if not weight.owners:
+                for feed in weight.feeds:
+                    self._confirm(feed.backward, weight.bit, 0)
+
+    def finish(self, *, ran_to_end: bool) -> None:
+        self.active = self._stops = False
+        self._tell(lambda check: check.finish(ran_to_end=ran_to_end))
+        self.notes |= dict.fromkeys(note for check in self._checks for note in check.notes)
+
+    def _tell(self, event: Callable[[Check], None]) -> None:
+        for check in self._checks:
+            self.safely(event, check)
+
+    def _confirm(self, backward: Backward, bits: int, last_step: int) -> None:
+        for suspicion in backward.suspicions:
+            if suspicion.bits & bits and (suspicion.since is None or suspicion.since > last_step):
+                self.findings.add(suspicion.finding)
+
+    def _before_backward(
+        self, current: _Pass, outputs: Sequence[Any], inputs: Sequence[Any], handles: list[Any]
+    ) -> Graph:
+        backward = current.backward
+        graph = Graph(outputs, inputs, backward.place, self.ledger)
+        backward.from_scalar &= all(output.numel() == 1 for output in tensors_in(outputs))
+        scalings = (each.scaling for each in summands(graph.roots) if each.scaling is not None)
+        backward.scaling = backward.scaling or next(scalings, None)
+        backward.shares_with |= {each.visited for each in graph.stamps.values() if each.visited}
+        cuts = [cut for each in graph.stamps.values() for cut in each.cuts]
+        for cut in cuts + [cut for cut in map(self.cuts.of, tensors_in(outputs)) if cut]:
+            if cut.kind == "detached":
+                earlier = backward.cuts.get(cut.place, cut)
+                backward.cuts[cut.place] = replace(cut, bits=cut.bits | earlier.bits)
+        if backward.accumulates:
+            fresh = [weight for weight in graph.leaves.values() if weight not in current.added]
+            current.before |= self.ledger.grad_norms(fresh)
+            for node, weight in graph.leaves.items():
+                backward.depths.setdefault(weight.bit, graph.depths[node])
+                handles.append(node.register_prehook(_measurer(weight, current.added)))
+        self._tell(lambda check: handles.extend(check.before_backward(backward, graph) or ()))
+        return graph
+
+    def _after_backward(self, current: _Pass, graph: Graph, results: list[Any], nested: bool) -> None:
+        backward = current.backward
+        for each in graph.stamps.values():
+            each.visited = backward.time
+            each.spent = each.spent or backward.accumulates
+            if not backward.retains:
+                each.freed_by = each.freed_by or str(backward)
+        if not backward.accumulates:
+            for gradient in tensors_in(results):
+                if gradient.grad_fn is not None:
+                    stamp(gradient.grad_fn, backward.place, self.ledger)
+                elif not backward.creates_graph:
+                    how = "autograd.grad without create_graph=True"
+                    self.cuts.note_gradient(gradient, how, backward.place)
+            self._confirm(backward, sum(weight.bit for weight in graph.leaves.values()), 0)
+        elif not nested:
+            added = dict(zip(current.added, read(current.added.values()), strict=True))
+            self.ledger.feed(backward, current.before, added)
+            self.cuts.forget_readings()
+
+
+def _measurer(weight: Weight, added: dict[Weight, Tensor]) -> Callable[[Any], None]:
+    def measure(grads: Sequence[Tensor | None]) -> None:
+        if grads[0] is not None:
+            with internals.unobserved():
+                added[weight] = norm(grads[0]) + added.get(weight, 0)
+
+    return measure
