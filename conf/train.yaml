@@ -12,6 +12,7 @@ data:
   val_hr: null  # null: a few training images are held out
   val_lr: null
   flip: auto  # flips and quarter turns; auto: only when LR is made here
+  invert: false  # true: half of the patches are negatives
   zooms: auto  # factors by which HR is also shrunk; auto: six, for a small set whose LR is made here
 
 scale: 4

@@ -8,6 +8,7 @@ steps: 24000
 patch_size: 16
 compile: true
 data:
+  invert: true
   zooms: [1, 0.95, 0.9, 0.85, 0.8, 0.75, 0.7, 0.65, 0.6, 0.55, 0.5, 0.45, 0.4]
 losses:
   generator:

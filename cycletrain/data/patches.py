@@ -37,8 +37,10 @@ class PatchSampler:
         flip: bool,
         seed: int,
         device: torch.device,
+        invert: bool = False,
     ) -> None:
-        self._scale, self._patch_size, self._flip, self._seed = scale, patch_size, flip, seed
+        self._scale, self._patch_size, self._seed = scale, patch_size, seed
+        self._flip, self._invert = flip, invert
         pool = _Pool(color)
         # One row per view of an image: where its LR and its HR lie in the pool, and its number of crops.
         views: list[tuple[int, ...]] = []
@@ -88,10 +90,12 @@ class PatchSampler:
         within, across = self._ends[index] - 1 - crop, view[:, 6]
         corner = torch.stack([within // across, within % across], dim=1)
         flips = (torch.stack([bits, bits >> 1], dim=1) & int(self._flip)).bool()
-        return Pair(
-            self._gather(view[:, 0:3], corner, flips, self._patch_size),
-            self._gather(view[:, 3:6], corner * self._scale, flips, self._patch_size * self._scale),
-        )
+        lr = self._gather(view[:, 0:3], corner, flips, self._patch_size)
+        hr = self._gather(view[:, 3:6], corner * self._scale, flips, self._patch_size * self._scale)
+        if not self._invert:
+            return Pair(lr, hr)
+        negative = (bits >> 62).bool().to(self._device)[:, None, None, None]
+        return Pair(*(standard_layout(torch.where(negative, 1 - images, images)) for images in (lr, hr)))
 
     def _gather(self, layout: Tensor, corner: Tensor, flips: Tensor, size: int) -> Tensor:
         ramp = torch.arange(size, device=corner.device)

@@ -54,6 +54,7 @@ def load_dataset(settings: Settings, device: torch.device) -> Dataset:
         patch_size=settings.patch_size,
         batch_size=settings.batch_size,
         flip=flip,
+        invert=data.invert,
         seed=settings.seed,
         device=device,
     )
