@@ -12,7 +12,15 @@ if TYPE_CHECKING:
     from cycletrain.engine.updater import StepReport, Updater
 
 __version__ = "0.1.0"
-__all__ = ["Doctor", "DoctorCallback", "Finding", "StepReport", "Updater", "check_function", "lightning_updater"]
+__all__ = [
+    "Doctor",
+    "DoctorCallback",
+    "Finding",
+    "StepReport",
+    "Updater",
+    "check_function",
+    "lightning_updater",
+]
 
 # Resolved on first use, so that `cycletrain --help` needs no torch, and `Updater` no Lightning.
 _HOMES = {

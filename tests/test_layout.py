@@ -13,7 +13,12 @@ LAYERS = [
     {"images"},
     {"errors", "__version__"},
 ]
-NEVER = {"engine": {"images"}, "doctor": {"images"}, "bugs": {"images"}, "networks": {"engine", "losses", "data", "evaluation"}}
+NEVER = {
+    "engine": {"images"},
+    "doctor": {"images"},
+    "bugs": {"images"},
+    "networks": {"engine", "losses", "data", "evaluation"},
+}
 
 
 def imported_parts(path):

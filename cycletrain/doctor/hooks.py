@@ -23,12 +23,21 @@ def installed(watcher: Watcher) -> Iterator[None]:
     mode, steps = ForwardMode(watcher), _Steps(watcher)
 
     def run_backward(
-        original: Any, outputs: Any, heads: Any, retain: bool, create: bool, inputs: Any, *args: Any, **kw: Any
+        original: Any,
+        outputs: Any,
+        heads: Any,
+        retain: bool,
+        create: bool,
+        inputs: Any,
+        *args: Any,
+        **kw: Any,
     ) -> Any:
         if not watcher.sees_call():
             return original(outputs, heads, retain, create, inputs, *args, **kw)
         accumulate = kw["accumulate_grad"]
-        with watcher.backward(outputs, inputs, retain=retain, create=create, accumulate=accumulate) as results:
+        with watcher.backward(
+            outputs, inputs, retain=retain, create=create, accumulate=accumulate
+        ) as results:
             results.append(original(outputs, heads, retain, create, inputs, *args, **kw))
         return results[0]
 

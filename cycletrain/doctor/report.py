@@ -39,7 +39,9 @@ class Report:
         errors = sum(each.severity == "error" for each in self.findings)
         verdict = [self.failure] if self.failure else []
         if self.findings:
-            verdict.append(f"Found {_count(errors, 'error')} and {_count(len(self.findings) - errors, 'warning')}.")
+            verdict.append(
+                f"Found {_count(errors, 'error')} and {_count(len(self.findings) - errors, 'warning')}."
+            )
         elif not self.failure:
             verdict.append("No faults found.")
         if self.ignored:
@@ -67,7 +69,9 @@ def route_lines(ledger: Ledger) -> list[str]:
 def _telling_part(stack: tuple[Place, ...], stacks: list[tuple[Place, ...]]) -> str:
     """The backward's line, and as many callers as set it apart from the others."""
     length = 1
-    while length < len(stack) and any(other != stack and other[:length] == stack[:length] for other in stacks):
+    while length < len(stack) and any(
+        other != stack and other[:length] == stack[:length] for other in stacks
+    ):
         length += 1
     return " from ".join(map(str, stack[:length]))
 

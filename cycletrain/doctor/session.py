@@ -58,7 +58,9 @@ class Doctor:
         kept = [each for each in found if each.kind not in self._ignore]
         steps = sum(owner.applied for owner in watcher.ledger.owners)
         routes = route_lines(watcher.ledger)
-        self._report = Report(kept, len(found) - len(kept), steps, routes, list(watcher.notes), self._failure(error))
+        self._report = Report(
+            kept, len(found) - len(kept), steps, routes, list(watcher.notes), self._failure(error)
+        )
         del self._watcher
         if not self._quiet:
             print(f"\n{self._report}", flush=True)
@@ -75,5 +77,7 @@ class Doctor:
         if not any(owner.applied for owner in owners):
             why = "only those of torch.optim.Optimizer classes in this process count"
             why = "every one was skipped" if any(owner.skipped for owner in owners) else why
-            reasons.append(f"The script never took an optimiser step ({why}), so the loop could not be judged.")
+            reasons.append(
+                f"The script never took an optimiser step ({why}), so the loop could not be judged."
+            )
         return " ".join(reasons) or None

@@ -13,11 +13,11 @@ from cycletrain.doctor import internals
 from cycletrain.doctor.checks.base import Check
 from cycletrain.doctor.checks.coverage import Unoptimised, Unreached
 from cycletrain.doctor.checks.dead_terms import DeadTerms
+from cycletrain.doctor.checks.functions import Functions
 from cycletrain.doctor.checks.mixing import CrossLossLeak, StaleGrad
 from cycletrain.doctor.checks.non_finite import NonFinite
 from cycletrain.doctor.checks.outdated import FreedGraph, StaleCasts, StaleWeights
 from cycletrain.doctor.checks.retention import Retention
-from cycletrain.doctor.checks.functions import Functions
 from cycletrain.doctor.checks.scaling import LossScale, PartialStep
 from cycletrain.doctor.cuts import Cuts
 from cycletrain.doctor.findings import Findings

@@ -20,21 +20,17 @@ class ProgressBar:
             # A log file gets a line now and then, not ten a second.
             mininterval=0.1 if sys.stderr.isatty() else 10,
             maxinterval=60,
-            miniters=1,
             # Short enough that an 80-column terminal shows all four numbers.
             bar_format="{n_fmt}/{total_fmt} |{bar}| {remaining} {desc}",
         )
         self._started = False
 
     def advance(self) -> None:
-        if self._started:
-            self._bar.update()
-            return
-        # The first step may have been compiled, and must not count towards the time that remains.
-        self._started = True
-        self._bar.n += 1
-        self._bar.initial = self._bar.last_print_n = self._bar.n
-        self._bar.start_t = self._bar.last_print_t = time.time()
+        if not self._started:
+            # The first step may have been compiled, and must not count towards the time that remains.
+            self._bar.unpause()
+            self._started = True
+        self._bar.update()
 
     def show(self, values: Mapping[str, float]) -> None:
         parts = [

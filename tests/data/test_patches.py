@@ -117,3 +117,13 @@ def test_images_stay_on_the_host_if_they_would_crowd_the_gpu(monkeypatch, caplog
     assert patches._fits(torch.zeros(500, dtype=torch.uint8), torch.device("cuda"))
     assert not patches._fits(torch.zeros(501, dtype=torch.uint8), torch.device("cuda"))
     assert "do not fit on the GPU" in caplog.text
+
+
+def test_half_of_the_pairs_become_negatives_together():
+    variants = list(supplied_variants([ImagePair("a", noise(5, 6), noise(10, 12))], turn=False))
+    plain, mixed = (sampler(variants, batch_size=1000, invert=invert).batch(3) for invert in (False, True))
+    negative = (plain.lr != mixed.lr).flatten(1).any(1)
+    assert 440 < negative.sum() < 560
+    for before, after in zip(plain, mixed, strict=True):
+        assert torch.equal(after[negative], 1 - before[negative])
+        assert torch.equal(after[~negative], before[~negative])

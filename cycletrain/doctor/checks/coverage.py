@@ -69,7 +69,9 @@ class Unoptimised(Check):
         bits = sum(weight.bit for weight in orphans)
         backward = self._first[orphans[0]]
         owner = self._next_owner.get(backward, stepped[0])
-        message = f"{listing(orphans)} get gradients from {backward}, but are in no optimiser, and never change."
+        message = (
+            f"{listing(orphans)} get gradients from {backward}, but are in no optimiser, and never change."
+        )
         wasted = [stack for stack, route in self.ledger.routes.items() if route.fed and not route.fed & ~bits]
         if wasted:
             message += f" The backward at {wasted[0][0]} reaches nothing else, so it trains nothing."
@@ -97,7 +99,9 @@ class Unreached(Check):
 
     def step(self, step: Step) -> None:
         leaves = {weight: weight.tensor() for weight in self.ledger.with_bits(step.owner.bits)}
-        trainable = sum(weight.bit for weight, leaf in leaves.items() if leaf is not None and leaf.requires_grad)
+        trainable = sum(
+            weight.bit for weight, leaf in leaves.items() if leaf is not None and leaf.requires_grad
+        )
         self._trainable |= trainable
         self._with_gradient |= sum(weight.bit for weight in step.norms)
         self._nonzero |= sum(weight.bit for weight, norm in step.norms.items() if norm)
@@ -115,12 +119,16 @@ class Unreached(Check):
             if never:
                 self._report_cut(owner, never, ran_to_end)
             elif self._empty_steps[owner] >= max(owner.applied - 1, 3):
-                message = f"{owner} steps {self._empty_steps[owner]} times while all its parameters are frozen."
+                message = (
+                    f"{owner} steps {self._empty_steps[owner]} times while all its parameters are frozen."
+                )
                 fix = "Call requires_grad_(True) on them before the forward that should train them."
                 self._add(owner.place, message, fix, "they are unfrozen later")
             for place, (name, bits) in self._flat.items():
                 if zero := self.ledger.with_bits(owner.bits & bits & self._with_gradient & ~self._nonzero):
-                    message = f"The gradient of {listing(zero)} is always zero, because {name}() here is flat."
+                    message = (
+                        f"The gradient of {listing(zero)} is always zero, because {name}() here is flat."
+                    )
                     fix = f"Pass the gradient straight through: x + ({name}(x) - x).detach()."
                     self._add(place, message, fix, "their loss starts after a warm-up")
 
@@ -160,7 +168,9 @@ class Unreached(Check):
                 "and that zero_grad() does not come between the backward and the step."
             )
             fine_if = "they are unused, or start after a warm-up"
-            self._add(owner.place, message, fix, None if ran_to_end and bits == owner.bits else fine_if, owner)
+            self._add(
+                owner.place, message, fix, None if ran_to_end and bits == owner.bits else fine_if, owner
+            )
 
     def _add(
         self, place: Place, message: str, fix: str, fine_if: str | None, owner: Owner | None = None

@@ -218,7 +218,9 @@ class Functions(Check):
             message += ", and returns one as well, so it is counted twice."
         else:
             message += ", and returns none, so nothing upstream of that input learns."
-            fine_if = "that input is always a leaf, and is never given to autograd.grad" if leaf.is_leaf else None
+            fine_if = (
+                "that input is always a leaf, and is never given to autograd.grad" if leaf.is_leaf else None
+            )
         fix = "Compute into a fresh tensor and return it. Leave .grad to autograd."
         self._add("backward-writes-grad", use, message, fix, fine_if)
 

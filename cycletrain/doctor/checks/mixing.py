@@ -74,7 +74,9 @@ class CrossLossLeak(Check):
     def _is_own(self, backward: Backward, owner: Owner, other_users: list[Owner]) -> bool:
         """Nobody else has used it, and nobody who steps less often is about to."""
         elsewhere = self.ledger.with_bits(backward.fed & ~owner.bits)
-        held = any(feed.backward is backward for weight in elsewhere if weight.owners for feed in weight.feeds)
+        held = any(
+            feed.backward is backward for weight in elsewhere if weight.owners for feed in weight.feeds
+        )
         return not other_users and not (held and self._is_shared_elsewhere(backward, owner))
 
     def _is_shared_elsewhere(self, backward: Backward, owner: Owner) -> bool:
@@ -124,5 +126,7 @@ def _cosine(mixture: _Mixture) -> float:
     """Between the later backward's gradient and what was there before it, by the law of cosines."""
     later = max(mixture.foreign, mixture.own, key=lambda each: each.time)
     feeds = mixture.step.sources[later].values()
-    before, added, after = (math.hypot(*norms) for norms in zip(*((f.before, f.added, f.after) for f in feeds), strict=True))
+    before, added, after = (
+        math.hypot(*norms) for norms in zip(*((f.before, f.added, f.after) for f in feeds), strict=True)
+    )
     return (after**2 - before**2 - added**2) / (2 * before * added) if before else 0.0

@@ -20,7 +20,18 @@ from cycletrain.doctor.tensors import norm
 # Their derivatives can be infinite where their values are not. Watching every node would cost too much.
 _STEEP = {
     *("Pow", "Sqrt", "Rsqrt", "Log", "Log2", "Log10", "Log1P", "Div", "Reciprocal", "Acos", "Asin", "Atan2"),
-    *("Atanh", "Acosh", "Exp", "Std", "Norm", "LinalgVectorNorm", "Cdist", "Xlogy", "LinalgSvd", "LinalgEigh"),
+    *(
+        "Atanh",
+        "Acosh",
+        "Exp",
+        "Std",
+        "Norm",
+        "LinalgVectorNorm",
+        "Cdist",
+        "Xlogy",
+        "LinalgSvd",
+        "LinalgEigh",
+    ),
 }
 
 
@@ -80,7 +91,9 @@ class NonFinite(Check):
     def finish(self, *, ran_to_end: bool) -> None:
         for owner in self.ledger.owners:
             if owner.skipped > owner.applied:
-                cause = "" if self._cause is None else " At {1}, {2}.".format(*self._cause).replace(" here", "")
+                cause = (
+                    "" if self._cause is None else " At {1}, {2}.".format(*self._cause).replace(" here", "")
+                )
                 self.notes.append(
                     f"{owner.skipped} of the {owner.skipped + owner.applied} steps of {owner} were skipped, "
                     f"because the gradient was not finite.{cause}"

@@ -51,7 +51,9 @@ class LossScale(Check):
         self._look_for_clipping()
         scaling = next(iter(raw.values())).backward.scaling
         assert scaling is not None
-        shrunk = math.hypot(*(step.norms[each] for each in raw)) / math.hypot(*(f.after for f in raw.values()))
+        shrunk = math.hypot(*(step.norms[each] for each in raw)) / math.hypot(
+            *(f.after for f in raw.values())
+        )
         if shrunk > 1.5 / scaling.scale and not self.findings.has(_RAW):  # Not unscaled by hand.
             message = (
                 f"This step of {step.owner} uses gradients that are still multiplied by the loss scale, "
@@ -84,7 +86,9 @@ class LossScale(Check):
             )
             fine_if = "the scale can never change" if scale == scaling.scale else None
             place = self._updates[scaling.scaler][1]
-            self.findings.add(finding("scale-changed-between-steps", place, message, fix, fine_if=fine_if), owner)
+            self.findings.add(
+                finding("scale-changed-between-steps", place, message, fix, fine_if=fine_if), owner
+            )
 
     def _look_for_clipping(self) -> None:
         """By what has happened to the values, so that hand-written clipping shows as well."""
@@ -136,7 +140,9 @@ class PartialStep(Check):
                     "Unscale every optimiser first, and step them only if all gradients are finite. "
                     "cycletrain.Updater does that."
                 )
-                found = finding("partial-step", moved.place, message, fix, fine_if="they need not keep in step")
+                found = finding(
+                    "partial-step", moved.place, message, fix, fine_if="they need not keep in step"
+                )
                 self.findings.add(found, frozenset([moved.owner, skipped.owner]))
         self._recent.append(step)
 
@@ -165,5 +171,7 @@ def _allows_for_scale(limits: list[float], scale: float) -> bool:
 
 
 def _digits(number: float) -> int:
-    exact = (digits for digits in (1, 2, 3) if math.isclose(float(f"{number:.{digits}g}"), number, rel_tol=1e-5))
+    exact = (
+        digits for digits in (1, 2, 3) if math.isclose(float(f"{number:.{digits}g}"), number, rel_tol=1e-5)
+    )
     return next(exact, 4)

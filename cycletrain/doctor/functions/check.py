@@ -84,7 +84,10 @@ def _side_effects(probe: Probe, doubts: list[str]) -> Iterator[str]:
     for index, leaf, value in inputs:
         if not leaf.equal(value):
             yield f"changes-input: the forward changes input {index}, without ctx.mark_dirty."
-    outputs, heads = [each.detach().clone() for each in forward.outputs], [each.clone() for each in probe.heads]
+    outputs, heads = (
+        [each.detach().clone() for each in forward.outputs],
+        [each.clone() for each in probe.heads],
+    )
     values = [leaf.detach().clone() for leaf in forward.leaves]
     torch.autograd.grad(forward.outputs, forward.leaves, heads, allow_unused=True)
     for (index, leaf, _), value in zip(inputs, values, strict=True):
@@ -162,7 +165,9 @@ def _reuse(probe: Probe, doubts: list[str]) -> Iterator[str]:
 def _derivatives(probe: Probe, doubts: list[str]) -> Iterator[str]:
     for index, found in faults.first_derivative(probe).items():
         if found.measured == 0:
-            doubts.append(f"the output is flat in input {index}, so that gradient is a stand-in, and unchecked.")
+            doubts.append(
+                f"the output is flat in input {index}, so that gradient is a stand-in, and unchecked."
+            )
         else:
             yield f"wrong-gradient: the derivative by input {index} is {found}."
 
@@ -174,7 +179,9 @@ def _second_order(probe: Probe, doubts: list[str]) -> Iterator[str]:
     if any(node is not None and node.name().endswith("::Error") for node in nodes):
         return  # It is marked once_differentiable, and says so to whoever tries.
     if nodes and not any(nodes):
-        doubts.append("the backward has no graph, so second derivatives are missing. Mark it once_differentiable.")
+        doubts.append(
+            "the backward has no graph, so second derivatives are missing. Mark it once_differentiable."
+        )
     elif found := faults.second_derivative(probe):
         yield (
             f"wrong-double-backward: the backward is right, but {found}. If it is never differentiated, mark "

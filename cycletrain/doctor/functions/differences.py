@@ -21,10 +21,14 @@ class Mismatch(NamedTuple):
     measured: float
 
     def __str__(self) -> str:
-        return f"{self.claimed:.6g} along a random direction, where finite differences give {self.measured:.6g}"
+        return (
+            f"{self.claimed:.6g} along a random direction, where finite differences give {self.measured:.6g}"
+        )
 
 
-def mismatch(probe: Probe, terms: Callable[[Tensor], Tensor], at: Tensor, gradient: Tensor) -> Mismatch | None:
+def mismatch(
+    probe: Probe, terms: Callable[[Tensor], Tensor], at: Tensor, gradient: Tensor
+) -> Mismatch | None:
     """`gradient` should be that of `terms(at).sum()`. None also where differences cannot tell, at kinks."""
     if not at.numel():
         return None

@@ -95,7 +95,9 @@ def difference(probe: Probe, found: Sequence[Tensor], expected: Sequence[Tensor]
     for one, two in zip(found, expected, strict=True):
         size, error = float(norm(two)), float(norm(one - two))
         if math.isfinite(size) and not error <= max(1e-4, 8 * probe.epsilon) * size:
-            return f"is off by {error / size:.0%}" if size and error / size >= 0.01 else f"is off by {error:.2g}"
+            return (
+                f"is off by {error / size:.0%}" if size and error / size >= 0.01 else f"is off by {error:.2g}"
+            )
     return None
 
 

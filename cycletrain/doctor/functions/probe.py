@@ -26,7 +26,9 @@ class Probe:
         self, function: Callable[..., Any], arguments: Sequence[Any], heads: Sequence[Any] | None = None
     ) -> None:
         self._function, self._given_heads = function, heads
-        self.indices = [i for i, each in enumerate(arguments) if isinstance(each, Tensor) and each.requires_grad]
+        self.indices = [
+            i for i, each in enumerate(arguments) if isinstance(each, Tensor) and each.requires_grad
+        ]
         self._generator = torch.Generator().manual_seed(0)
         try:
             self._prepare(arguments, widened=True)
@@ -44,7 +46,9 @@ class Probe:
             outputs = tensors_in(self._function(*arguments))
         return Forward(leaves, [output for output in outputs if output.requires_grad])
 
-    def gradients(self, forward: Forward, heads: Sequence[Tensor], *, live: bool = False, raw: bool = False) -> list[Tensor]:
+    def gradients(
+        self, forward: Forward, heads: Sequence[Tensor], *, live: bool = False, raw: bool = False
+    ) -> list[Tensor]:
         """The graph is retained. Heads are copied unless `raw` or `live`; with `live`, the results have a graph."""
         reseed(1)
         with torch.enable_grad():
