@@ -165,7 +165,9 @@ def _batches(job: Job) -> Iterator[Pair]:
     """The others get their batches ready-made and on the device, so data costs them nothing."""
     variants = bicubic_variants(demo_pairs(TRAINING, SCALE), SCALE, [1], turn=False)
     sizes = {"scale": SCALE, "patch_size": job.workload.patch_size, "batch_size": job.batch_size}
-    sampler = PatchSampler(variants, color=job.workload.color, flip=True, seed=0, device=DEVICE, **sizes)
+    sampler = PatchSampler(
+        variants, color=job.workload.color, flip=True, invert=False, seed=0, device=DEVICE, **sizes
+    )
     return itertools.cycle([sampler.batch(step) for step in range(2)])
 
 

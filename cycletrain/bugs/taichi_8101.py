@@ -25,7 +25,7 @@ WEIGHTS = [[1.0, 2.0], [3.0, 4.0]]
 
 
 def backward_kernel(x: Tensor, y: Tensor, head: Tensor, x_grad: Tensor, y_grad: Tensor) -> None:
-    """Like a compiled kernel, this ignores the strides of `head`, and adds to the buffers that it is given."""
+    """Like a compiled kernel, this ignores the strides of `head`, and adds to the buffers it is given."""
     gradient = head.as_strided((len(x), 1), (1, 1)) * (x - y) / (x - y).norm(dim=1, keepdim=True)
     x_grad += gradient
     y_grad -= gradient

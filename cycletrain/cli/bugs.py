@@ -37,7 +37,7 @@ def _list(*, as_json: bool) -> None:
         print(json.dumps(rows, indent=2))
         return
     names, kinds = (max(len(row[key]) for row in rows) for key in ("name", "kind"))
-    for name, kind, summary in [rows[0].keys(), *(row.values() for row in rows)]:
+    for name, kind, summary in [tuple(rows[0]), *(tuple(row.values()) for row in rows)]:
         print(f"{name:<{names}}  {kind:<{kinds}}  {summary}")
 
 

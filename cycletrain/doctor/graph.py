@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node
 
+from cycletrain.doctor.internals import metadata
 from cycletrain.doctor.ledger import Ledger
 from cycletrain.doctor.places import Place
 from cycletrain.doctor.records import Cut, Scaling
@@ -67,7 +68,7 @@ def children(node: Node) -> list[Node]:
 
 
 def stamp_of(node: Node) -> Stamp | None:
-    return node.metadata.get(_KEY)  # type: ignore[attr-defined]
+    return metadata(node).get(_KEY)
 
 
 def stamp(top: Node, place: Place, ledger: Ledger) -> Stamp:
@@ -88,7 +89,7 @@ def stamp(top: Node, place: Place, ledger: Ledger) -> Stamp:
                 bits, spent = bits | below.bits, spent or below.spent
         if len(pending) == waiting:
             made = Stamp(place, ledger.tick(), bits, spent, hidden=node is not top)
-            node.metadata[_KEY] = made  # type: ignore[attr-defined]
+            metadata(node)[_KEY] = made
     found = stamp_of(top)
     assert found is not None
     return found
@@ -135,7 +136,7 @@ class Graph:
         leaves = {node: leaf for node in self.depths if (leaf := leaf_of(node)) is not None}
         needed = set(self.depths)
         if inputs:
-            wanted, ends = set(map(id, inputs)), set(map(_node_of, inputs))
+            wanted, ends = set(map(id, inputs)), set(filter(None, map(_node_of, inputs)))
             leaves = {node: leaf for node, leaf in leaves.items() if id(leaf) in wanted or node in ends}
             needed, pending = set(), [*leaves, *(ends & needed)]
             while pending:
@@ -150,7 +151,7 @@ class Graph:
     def bits_below(self, node: Node | None) -> int:
         if node in self.leaves:
             return self.leaves[node].bit
-        return self.stamps[node].bits if node in self.stamps else 0
+        return self.stamps[node].bits if node is not None and node in self.stamps else 0
 
 
 def _node_of(value: Any) -> Node | None:

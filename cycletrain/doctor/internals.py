@@ -30,6 +30,11 @@ def apply_function(function: type, *args: Any, **kwargs: Any) -> Any:
     return vars(torch._C._FunctionBase)["apply"](function, *args, **kwargs)
 
 
+def metadata(node: Any) -> dict[str, Any]:
+    """A dict that lives as long as the node. PyTorch's annotations call it a method."""
+    return node.metadata
+
+
 def function_of(node: Node) -> type[torch.autograd.Function] | None:
     """The custom Function whose context this node is."""
     return getattr(node, "_forward_cls", None)
@@ -59,7 +64,7 @@ def without(mode: TorchFunctionMode) -> Iterator[None]:
 
 def saved_tensors(node: Node) -> Iterator[tuple[str, Tensor]]:
     """By name. The `_saved_` attributes would check versions, and recompute checkpoints."""
-    for attribute in _raw_attributes(type(node)):  # type: ignore[arg-type]
+    for attribute in _raw_attributes(type(node)):
         try:
             saved = getattr(node, attribute)
             values = [each.data for each in (saved if isinstance(saved, tuple) else [saved]) if each]

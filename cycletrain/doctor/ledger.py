@@ -47,14 +47,14 @@ class Ledger:
     def weight_in(self, tensor: Tensor) -> Weight | None:
         """The weight that this tensor is, or is a view or the `.data` of."""
         weight = self.known(internals.base(tensor)) or self._by_address.get(address(tensor))
-        leaf = weight and weight.tensor()
+        leaf = weight.tensor() if weight else None
         if weight is None or leaf is None or not weight.bit:
             return None
         return weight if internals.base(tensor) is leaf or address(leaf) == address(tensor) != 0 else None
 
     def weight_with_grad(self, tensor: Tensor) -> Weight | None:
         weight = self._by_grad_address.get(address(tensor))
-        grad = weight and grad_of(weight)
+        grad = grad_of(weight) if weight else None
         return weight if grad is not None and address(grad) == address(tensor) != 0 else None
 
     def with_bits(self, bits: int) -> list[Weight]:

@@ -5,9 +5,10 @@ from torch import Tensor
 from torch.amp import GradScaler
 from torch.optim import SGD, Optimizer
 
-# Autograd raises a plain RuntimeError for both faults, so only the words tell them apart.
+# Autograd raises a plain RuntimeError for these faults, so only the words tell them apart.
 FREED_GRAPH = "backward through the graph a second time"
 MODIFIED_IN_PLACE = "modified by an inplace operation"
+DONATED_BUFFERS = "compiled with non-empty donated buffers"
 
 # One kernel for a whole list of tensors. They have no public names.
 foreach_add_ = torch._foreach_add_

@@ -182,6 +182,11 @@ class Updater:
                     "came in between, finish every backward before it, or run the forward again after it. "
                     f"PyTorch says: {error}"
                 ) from error
+            if internals.DONATED_BUFFERS in str(error):
+                raise RuntimeError(
+                    f"{call} retains the graph of a compiled network, whose backward was built to run once. "
+                    "Set torch._functorch.config.donated_buffer = False before the first forward pass."
+                ) from error
             raise
         if not retain_graph:
             self._freed[call] = None

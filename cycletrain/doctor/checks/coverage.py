@@ -153,8 +153,8 @@ class Unreached(Check):
                     bits &= ~cut.bits
         for place, (how, cut_bits) in by_place.items():
             message = (
-                f"{listing(self.ledger.with_bits(cut_bits))} did not get a gradient {steps}. The loss depends "
-                f"on them, but they are cut from the graph here, by {how}."
+                f"{listing(self.ledger.with_bits(cut_bits))} did not get a gradient {steps}. The loss "
+                f"depends on them, but they are cut from the graph here, by {how}."
             )
             fix = (
                 "Keep the graph whole between them and the loss. A checkpoint needs use_reentrant=False "

@@ -62,7 +62,7 @@ class DeadTerms(Check):
         if cut.kind == "guess":
             if not self._keeps_changing(stamp.place, number, backward):
                 return None
-            cause = f"It changes at every step, just after {cut.how} at {cut.place} took a value out of the graph."
+            cause = f"It changes at every step, just after {cut.how} at {cut.place} read a value out."
             fine_if = "the term does not depend on the weights"
         message = f"A term of {number:.4g} joins the loss here with no graph, so it trains nothing. {cause}"
         fix = "Compute the term from tensors that are still in the graph, or take it out of the loss."

@@ -105,10 +105,10 @@ class Functions(Check):
             self._running[-1].call.use.inner = use
         inputs = {i: weakref.ref(x) for i, x in enumerate(args) if isinstance(x, Tensor) and x.requires_grad}
         arguments = None if kwargs else [_loose(argument, copied=False) for argument in args]
-        context.metadata[_KEY] = _Call(use, arguments, inputs)  # type: ignore[attr-defined]
+        internals.metadata(context)[_KEY] = _Call(use, arguments, inputs)
 
     def begin(self, context: Any, heads: tuple[Any, ...]) -> _Run | None:
-        call, backward = context.metadata.get(_KEY), self._backward
+        call, backward = internals.metadata(context).get(_KEY), self._backward
         if call is None or backward is None:
             return None
         use, run = call.use, _Run(call)

@@ -64,8 +64,8 @@ class StaleWeights(Check):
         weights = list(dict.fromkeys(weight for _, weight, _ in stale))
         change = _latest(weights)
         message = (
-            f"This backward needs {listing(weights)} as the forward at {graph.stamps[stale[0][0]].place} used "
-            f"them, but the update at {change.place} has since moved them by {change.relative:.2%}. "
+            f"This backward needs {listing(weights)} as the forward at {graph.stamps[stale[0][0]].place} "
+            f"used them, but the update at {change.place} has since moved them by {change.relative:.2%}. "
             f"The gradient {result}."
         )
         fix = "Finish every backward through a forward before the step, or run the forward again after it."
@@ -78,10 +78,10 @@ class StaleCasts(Check):
     def before_backward(self, backward: Backward, graph: Graph) -> None:
         casts: dict[Node, Weight] = {}
         for node, stamp in graph.stamps.items():
-            if stamp.hidden and stamp.time < self.ledger.last_change and operation(node) == "ToCopy":
+            if stamp.hidden and stamp.time < self.ledger.last_change and _is_cast_of_leaf(node):
                 weights = self.ledger.with_bits(stamp.bits)
                 if len(weights) == 1 and weights[0].changed and weights[0].changed.time > stamp.time:
-                    casts |= {node: weights[0] for child in children(node) if not child.next_functions}
+                    casts[node] = weights[0]
         uses = [
             (stamp, casts[child])
             for node, stamp in (graph.stamps.items() if casts else ())
@@ -100,6 +100,10 @@ class StaleCasts(Check):
                 "or pass cache_enabled=False."
             )
             self.findings.add(finding("stale-autocast-cache", change.place, message, fix))
+
+
+def _is_cast_of_leaf(node: Node) -> bool:
+    return operation(node) == "ToCopy" and any(not child.next_functions for child in children(node))
 
 
 def _latest(weights: list[Weight]) -> Change:

@@ -73,8 +73,9 @@ class Retention(Check):
             if growth.place is not None and growth.rises >= enough:
                 kept = "with their activations" if growth.unfreed else "though without their activations"
                 message = (
-                    f"After {growth.samples} steps of {owner}, the graphs of {growth.peak} steps were alive at "
-                    f"once, {kept}. Something holds a tensor from this backward's graph, so memory keeps growing."
+                    f"After {growth.samples} steps of {owner}, the graphs of {growth.peak} steps were "
+                    f"alive at once, {kept}. Something holds a tensor from this backward's graph, so memory "
+                    "keeps growing."
                 )
                 fix = (
                     "Store, sum and carry over only loss.detach(), loss.item() or state.detach(), and leave "

@@ -69,8 +69,8 @@ class LossScale(Check):
                     f"This loss is not scaled, but its gradient is then unscaled for {owner}, and so is "
                     f"{scale:g} times too weak."
                 )
-                fix, fine_if = "Call scaler.scale(loss).backward().", "you multiply it by the scale yourself"
-                self.findings.add(finding(_RAW, backward.place, message, fix, fine_if=fine_if))
+                fix, excuse = "Call scaler.scale(loss).backward().", "you multiply it by the scale yourself"
+                self.findings.add(finding(_RAW, backward.place, message, fix, fine_if=excuse))
         elif scaling.scaler in self._updates and self._updates[scaling.scaler][0] > scaling.time:
             message = f"The loss scale is updated here while the gradient of {backward} waits for {owner}. "
             if scale == scaling.scale:
@@ -81,8 +81,8 @@ class LossScale(Check):
                     f"{scaling.scale / scale:g} times the true one."
                 )
             fix = (
-                "Call scaler.update() once, after every optimiser has stepped. Lightning's wrapped optimisers "
-                "each call it; cycletrain.lightning_updater avoids that."
+                "Call scaler.update() once, after every optimiser has stepped. Lightning's wrapped "
+                "optimisers each call it; cycletrain.lightning_updater avoids that."
             )
             fine_if = "the scale can never change" if scale == scaling.scale else None
             place = self._updates[scaling.scaler][1]

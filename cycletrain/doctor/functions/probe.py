@@ -49,7 +49,7 @@ class Probe:
     def gradients(
         self, forward: Forward, heads: Sequence[Tensor], *, live: bool = False, raw: bool = False
     ) -> list[Tensor]:
-        """The graph is retained. Heads are copied unless `raw` or `live`; with `live`, the results have a graph."""
+        """The graph is retained. `raw` passes the very heads given, and `live` gives the results a graph."""
         reseed(1)
         with torch.enable_grad():
             grads = torch.autograd.grad(
@@ -92,4 +92,6 @@ class Probe:
 def _wide(value: Any) -> Any:
     if not isinstance(value, Tensor) or value.is_mps:
         return value
-    return value.cdouble() if value.is_complex() else value.double() if value.is_floating_point() else value
+    if value.is_complex():
+        return value.to(torch.complex128)
+    return value.double() if value.is_floating_point() else value
