@@ -95,7 +95,7 @@ def _how(name: str) -> str:
         return ".data"
     if name in ("detach", "item", "numpy", "tolist") or torch.is_grad_enabled():
         return f"{name.strip('_')}()"
-    return "running without gradients"
+    return "a forward under no_grad"
 
 
 def _merged(cuts: list[Cut]) -> Cut:

@@ -135,23 +135,27 @@ class Graph:
 
         leaves = {node: leaf for node in self.depths if (leaf := leaf_of(node)) is not None}
         needed = set(self.depths)
+        self.reached = set(needed)
+        """The nodes that get a gradient."""
         if inputs:
             wanted, ends = set(map(id, inputs)), set(filter(None, map(_node_of, inputs)))
             leaves = {node: leaf for node, leaf in leaves.items() if id(leaf) in wanted or node in ends}
             needed, pending = set(), [*leaves, *(ends & needed)]
+            self.reached = set(pending)
             while pending:
                 above = [node for node in parents.get(pending.pop(), ()) if node not in needed]
                 needed.update(above)
                 pending += above
+            self.reached |= needed
         self.leaves = {node: ledger.weight(leaf) for node, leaf in leaves.items()}
         self.stamps = {
             node: found for node in self.depths if node in needed and (found := stamp_of(node)) is not None
         }
 
-    def bits_below(self, node: Node | None) -> int:
+    def bits_below(self, node: Node) -> int:
         if node in self.leaves:
             return self.leaves[node].bit
-        return self.stamps[node].bits if node is not None and node in self.stamps else 0
+        return self.stamps[node].bits if node in self.stamps else 0
 
 
 def _node_of(value: Any) -> Node | None:

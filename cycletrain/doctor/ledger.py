@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from cycletrain.doctor import internals
-from cycletrain.doctor.names import visible_names
+from cycletrain.doctor.names import common_module, visible_names
 from cycletrain.doctor.places import Place, here
 from cycletrain.doctor.records import Backward, Change, Feed, Owner, Route, Step, Weight
 from cycletrain.doctor.tensors import address, norm, read
@@ -26,6 +26,7 @@ class Ledger:
         """Those with a bit, in the order of their bits."""
         self.routes: dict[tuple[Place, ...], Route] = {}
         self.last_change = 0
+        self._named = 0
         self._by_tensor = WeakTensorKeyDictionary()
         self._by_address: dict[int, Weight] = {}
         self._by_grad_address: dict[int, Weight] = {}
@@ -135,12 +136,19 @@ class Ledger:
             self._by_address = {address(leaf): weight for weight, leaf in leaves if leaf is not None}
         return bits
 
+    def name_new_weights(self) -> None:
+        if self._named < len(self.weights):
+            self.learn_names()
+
     def learn_names(self) -> None:
-        names = visible_names()
+        names, self._named = visible_names(), len(self.weights)
         for weight in self.weights:
             weight.name = names.get(id(weight.tensor()), weight.name)
         for owner in self.owners:
-            owner.name = names.get(id(owner.optimizer()), owner.name)
+            if (name := names.get(id(owner.optimizer()))) is not None:
+                owner.name = name
+            elif module := common_module([weight.name for weight in self.with_bits(owner.bits)]):
+                owner.name = f"the optimiser of {module}"
 
     def _new_owner(self, optimizer: Optimizer) -> Owner:
         place = here()

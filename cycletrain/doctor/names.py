@@ -14,6 +14,8 @@ from cycletrain.doctor.places import is_users
 
 _DEPTH = 3
 _MOST_ITEMS = 100
+# In `for opt in optimizers`, the place in the list says more.
+_LOOP_NAMES = {"o", "opt", "optim", "optimizer", "optimiser", "p", "param", "parameter"}
 
 
 def visible_names() -> dict[int, str]:
@@ -25,9 +27,8 @@ def visible_names() -> dict[int, str]:
         name, value, depth = queue.popleft()
         kind = type(value)  # `isinstance` would wake lazy proxies.
         if issubclass(kind, Tensor | Optimizer):
-            # A loop's variable is a poor name for one of a module's parameters.
-            if depth or issubclass(kind, Optimizer) or id(value) not in names:
-                names.setdefault(id(value), name)
+            if id(value) not in names or (names[id(value)] in _LOOP_NAMES and name.endswith("]")):
+                names[id(value)] = name
         elif id(value) not in seen:
             seen.add(id(value))
             if issubclass(kind, nn.Module):
@@ -37,6 +38,12 @@ def visible_names() -> dict[int, str]:
             if depth < _DEPTH:
                 queue.extend((name + suffix, member, depth + 1) for suffix, member in _members(value))
     return names
+
+
+def common_module(names: list[str]) -> str:
+    """The dotted path that all these parameters lie under."""
+    levels = zip(*(name.split(".")[:-1] for name in names), strict=False)
+    return ".".join(level[0] for level in itertools.takewhile(lambda level: len(set(level)) == 1, levels))
 
 
 def _variables() -> list[tuple[str, Any]]:

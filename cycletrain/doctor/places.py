@@ -4,7 +4,7 @@ import functools
 import inspect
 import linecache
 import sysconfig
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -40,6 +40,14 @@ def here() -> Place:
 def call_stack() -> tuple[Place, ...]:
     """The user's frames, innermost first. It tells apart two uses of one helper function."""
     return tuple(_callers()) or (_NOWHERE,)
+
+
+def telling_part(stack: tuple[Place, ...], others: Sequence[tuple[Place, ...]]) -> str:
+    """A stack's innermost line, and as many callers as set it apart from the others."""
+    length = 1
+    while length < len(stack) and any(each != stack and each[:length] == stack[:length] for each in others):
+        length += 1
+    return " from ".join(map(str, stack[:length]))
 
 
 def definition(function: Callable[..., Any]) -> Place | None:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from cycletrain.doctor.findings import Finding
-from cycletrain.doctor.places import Place
+from cycletrain.doctor.places import Place, telling_part
 
 _MOST_FEEDS = 64
 
@@ -93,7 +93,11 @@ class Backward:
         return self.stack[0]
 
     def __str__(self) -> str:
-        return f"the {'backward' if self.accumulates else 'autograd.grad'} at {self.place}"
+        return self.apart_from(self)
+
+    def apart_from(self, other: "Backward") -> str:
+        where = telling_part(self.stack, [other.stack])
+        return f"the {'backward' if self.accumulates else 'autograd.grad'} at {where}"
 
 
 @dataclass(eq=False, slots=True)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from cycletrain.doctor.findings import Finding
 from cycletrain.doctor.ledger import Ledger, listing
-from cycletrain.doctor.places import Place
+from cycletrain.doctor.places import telling_part
 
 _WIDTH = 110
 
@@ -61,19 +61,9 @@ def route_lines(ledger: Ledger) -> list[str]:
             text += f"; also reaches {', '.join(map(str, unused))}, which did not use it"
         if loose := [weight for weight in ledger.with_bits(route.fed) if not weight.owners]:
             text += f"; also reaches {listing(loose)}, in no optimiser"
-        rows.append((_telling_part(stack, list(ledger.routes)), text))
+        rows.append((telling_part(stack, list(ledger.routes)), text))
     width = max((len(place) for place, _ in rows), default=0)
     return [f"  {place:{width}}  ->  {text}" for place, text in rows]
-
-
-def _telling_part(stack: tuple[Place, ...], stacks: list[tuple[Place, ...]]) -> str:
-    """The backward's line, and as many callers as set it apart from the others."""
-    length = 1
-    while length < len(stack) and any(
-        other != stack and other[:length] == stack[:length] for other in stacks
-    ):
-        length += 1
-    return " from ".join(map(str, stack[:length]))
 
 
 def _wrapped(text: str) -> str:

@@ -165,6 +165,7 @@ class Watcher:
     ) -> Graph:
         backward = current.backward
         graph = Graph(outputs, inputs, backward.place, self.ledger)
+        self.ledger.name_new_weights()
         backward.from_scalar &= all(output.numel() == 1 for output in tensors_in(outputs))
         scalings = (each.scaling for each in summands(graph.roots) if each.scaling is not None)
         backward.scaling = backward.scaling or next(scalings, None)

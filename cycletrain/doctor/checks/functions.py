@@ -177,7 +177,8 @@ class Functions(Check):
                     with isolated(use.function):
                         self._try(use, use.sample)
                 except Exception as error:
-                    self.notes.append(f"{use} could not be run again by itself ({type(error).__name__}).")
+                    if not self.findings.has("backward-writes-grad", use.definition):
+                        self.notes.append(f"{use} could not be run again by itself ({type(error).__name__}).")
             use.sample = use.second_order = None
 
     def _try(self, use: _Use, sample: _Sample) -> None:

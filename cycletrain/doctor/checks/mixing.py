@@ -99,8 +99,9 @@ class CrossLossLeak(Check):
         leaked = math.hypot(*(feed.added for feed in feeds.values()))
         wanted = math.hypot(*(feed.added for feed in step.sources[own].values()))
         message = (
-            f"This step of {step.owner} uses {own}, and with it {foreign}, which {other} uses. That one "
-            f"added to {listing(feeds)} a gradient {leaked / wanted:.2g} times as large."
+            f"This step of {step.owner} uses {own.apart_from(foreign)}, and with it "
+            f"{foreign.apart_from(own)}, which {other} uses. That one added to {listing(feeds)} a gradient "
+            f"{leaked / wanted:.3g} times as large."
         )
         fix = (
             f"Keep that loss out of this network: call zero_grad() between the two backwards, detach its "

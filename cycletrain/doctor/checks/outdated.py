@@ -1,6 +1,7 @@
 """Graphs that are run after they were freed, or after their weights moved."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from torch.autograd.graph import Node
 
@@ -27,44 +28,47 @@ class FreedGraph(Check):
             self.findings.add(finding("freed-graph", backward.place, message, fix))
 
 
+class _Stale(NamedTuple):
+    node: Node
+    weight: Weight
+    misled: list[Node]
+    """The nodes of this backward that get a wrong gradient from it."""
+
+
 class StaleWeights(Check):
     def before_backward(self, backward: Backward, graph: Graph) -> None:
-        stale = [(node, weight, bits) for node, weight, bits in self._stale(graph) if bits]
-        if stale:
-            affected = 0
-            for *_, bits in stale:
-                affected |= bits
-            result = "is silently wrong: it mixes the old activations with the new weights"
-            backward.suspicions.append(Suspicion(affected, self._finding(backward, graph, stale, result)))
+        stale = [each for each in self._stale(graph) if each.misled]
+        if not stale:
+            return
+        result = "is silently wrong: it mixes the old activations with the new weights"
+        found, affected = self._finding(backward, graph, stale, result), 0
+        for each in stale:
+            for node in each.misled:
+                affected |= graph.bits_below(node)
+        if backward.accumulates:
+            backward.suspicions.append(Suspicion(affected, found))
+        else:  # It was asked for by name, so it is wanted.
+            self.findings.add(found)
 
     def failed(self, backward: Backward, graph: Graph, error: Exception) -> None:
         if internals.MODIFIED_IN_PLACE in str(error) and (stale := list(self._stale(graph))):
             self.findings.add(self._finding(backward, graph, stale, "can no longer be computed"))
 
-    def _stale(self, graph: Graph) -> Iterator[tuple[Node, Weight, int]]:
-        """Each node that has saved a weight from before its change, with the weights that this misleads."""
+    def _stale(self, graph: Graph) -> Iterator[_Stale]:
+        """Each node that has saved a weight from before its change."""
         for node, stamp in graph.stamps.items():
             if stamp.time > self.ledger.last_change:
                 continue
             for name, saved in internals.saved_tensors(node):
                 weight = self.ledger.weight_in(saved)
                 if weight is not None and weight.changed is not None and weight.changed.time > stamp.time:
-                    # These always save their parameters, but use them for the input's gradient alone.
-                    layer = name in ("weight", "bias") and any(
-                        word in operation(node) for word in ("Conv", "Norm", "Prelu")
-                    )
-                    bits = 0
-                    for child, _ in node.next_functions[: 1 if layer else None]:
-                        bits |= graph.bits_below(child)
-                    yield node, weight, bits
+                    yield _Stale(node, weight, [each for each in _users(node, name) if each in graph.reached])
 
-    def _finding(
-        self, backward: Backward, graph: Graph, stale: list[tuple[Node, Weight, int]], result: str
-    ) -> Finding:
-        weights = list(dict.fromkeys(weight for _, weight, _ in stale))
+    def _finding(self, backward: Backward, graph: Graph, stale: list[_Stale], result: str) -> Finding:
+        weights = list(dict.fromkeys(each.weight for each in stale))
         change = _latest(weights)
         message = (
-            f"This backward needs {listing(weights)} as the forward at {graph.stamps[stale[0][0]].place} "
+            f"This backward needs {listing(weights)} as the forward at {graph.stamps[stale[0].node].place} "
             f"used them, but the update at {change.place} has since moved them by {change.relative:.2%}. "
             f"The gradient {result}."
         )
@@ -100,6 +104,16 @@ class StaleCasts(Check):
                 "or pass cache_enabled=False."
             )
             self.findings.add(finding("stale-autocast-cache", change.place, message, fix))
+
+
+def _users(node: Node, saved: str) -> list[Node]:
+    """The children whose gradient may be computed from the tensor that the node saved under this name."""
+    edges, name = node.next_functions, operation(node)
+    if saved in ("weight", "bias") and any(word in name for word in ("Conv", "Norm", "Prelu")):
+        edges = edges[:1]
+    elif saved == "mat2":
+        edges = edges[-2:-1]
+    return [child for child, _ in edges if child is not None]
 
 
 def _is_cast_of_leaf(node: Node) -> bool:
