@@ -79,11 +79,6 @@ def _raw_attributes(node_type: type) -> list[str]:
     return [name for name in dir(node_type) if name.startswith("_raw_saved_")]
 
 
-def version(tensor: Tensor) -> int:
-    """Counts changes in place, except those made through `.data` or by a fused optimiser."""
-    return tensor._version
-
-
 def base(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 

@@ -107,16 +107,23 @@ def _side_effects(probe: Probe, doubts: list[str]) -> Iterator[str]:
 def _heads(probe: Probe, doubts: list[str]) -> Iterator[str]:
     if response := faults.response_to_head(probe, _LOSS_SCALE if probe.epsilon < 1e-6 else 2):
         yield f"backward-ignores-head-grad: it does not follow its incoming gradient: {response.evidence}."
-    for layout, arrange in (("strided", _strided), ("transposed", _transposed), ("expanded", _expanded)):
+    usual = probe.gradients(probe.forward(), probe.heads)
+    for layout, arrange in (
+        ("a strided", _strided),
+        ("a transposed", _transposed),
+        ("an expanded", _expanded),
+    ):
         heads = [arrange(head) for head in probe.heads]
         expected = probe.gradients(probe.forward(), [head.contiguous() for head in heads])
         try:
-            found = faults.difference(probe, probe.gradients(probe.forward(), heads, raw=True), expected)
+            found = faults.difference(
+                probe, probe.gradients(probe.forward(), heads, raw=True), expected, usual
+            )
         except RuntimeError as error:
             found = f"cannot be computed ({str(error).partition(chr(10))[0]})"
         if found:
             yield (
-                f"non-contiguous-head: with a {layout} incoming gradient, the result {found}. "
+                f"non-contiguous-head: with {layout} incoming gradient, the result {found}. "
                 "Call contiguous() on it before a kernel reads it."
             )
             return
@@ -175,10 +182,10 @@ def _derivatives(probe: Probe, doubts: list[str]) -> Iterator[str]:
 def _second_order(probe: Probe, doubts: list[str]) -> Iterator[str]:
     heads = [head.clone().requires_grad_() for head in probe.heads]
     grads = probe.gradients(probe.forward(), heads, live=True)
-    nodes = [grad.grad_fn for grad in grads if norm(grad) > 0]
-    if any(node is not None and node.name().endswith("::Error") for node in nodes):
+    grads = [grad for grad in grads if norm(grad) > 0]
+    if any(grad.grad_fn is not None and grad.grad_fn.name().endswith("::Error") for grad in grads):
         return  # It is marked once_differentiable, and says so to whoever tries.
-    if nodes and not any(nodes):
+    if grads and not any(grad.requires_grad for grad in grads):
         doubts.append(
             "the backward has no graph, so second derivatives are missing. Mark it once_differentiable."
         )

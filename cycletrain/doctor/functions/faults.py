@@ -90,10 +90,15 @@ def second_derivative(probe: Probe, *, of_heads: bool = True) -> str | None:
     return "; and ".join(wrong) or None
 
 
-def difference(probe: Probe, found: Sequence[Tensor], expected: Sequence[Tensor]) -> str | None:
-    """Beyond what another order of summation explains, also in a kernel that is float32 inside."""
-    for one, two in zip(found, expected, strict=True):
-        size, error = float(norm(two)), float(norm(one - two))
+def difference(
+    probe: Probe, found: Sequence[Tensor], expected: Sequence[Tensor], usual: Sequence[Tensor] = ()
+) -> str | None:
+    """Beyond what another order of summation explains, also in a kernel that is float32 inside.
+
+    `usual` gives the size of the terms, where the expected values may have cancelled to nothing.
+    """
+    for one, two, like in zip(found, expected, usual or expected, strict=True):
+        size, error = max(float(norm(two)), float(norm(like))), float(norm(one - two))
         if math.isfinite(size) and not error <= max(1e-4, 8 * probe.epsilon) * size:
             return (
                 f"is off by {error / size:.0%}" if size and error / size >= 0.01 else f"is off by {error:.2g}"
