@@ -21,13 +21,18 @@ from pathlib import Path
 import torch
 from benchmark_contenders import WORKLOADS, Job, serve
 
-_MATCHES = {"cycle": ("cycle", "port", "floor"), "supervised": ("supervised", "basicsr")}
+_MATCHES = {
+    "cycle": ("cycle", "port", "floor"),
+    "supervised": ("supervised", "basicsr"),
+    "doctor": ("port", "watched"),
+}
 _NAMES = {
     "cycle": "cycletrain `cycle`",
     "port": "Plain port",
     "floor": "Convolutions alone",
     "supervised": "cycletrain `supervised`",
     "basicsr": "BasicSR",
+    "watched": "Plain port, under the doctor",
 }
 
 
@@ -95,7 +100,7 @@ def hardware() -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--generators", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
-    parser.add_argument("--recipes", nargs="+", choices=list(_MATCHES), default=list(_MATCHES))
+    parser.add_argument("--matches", nargs="+", choices=list(_MATCHES), default=["cycle", "supervised"])
     parser.add_argument("--uncompiled", nargs="*", choices=list(WORKLOADS), default=[], metavar="GENERATOR")
     parser.add_argument("--rounds", type=int, default=5, help="turns that each contender takes")
     parser.add_argument("--seconds", type=float, default=2.0, help="the least length of a turn")
@@ -104,14 +109,14 @@ def main() -> None:
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
 
     missing = set() if importlib.util.find_spec("basicsr") else {"basicsr"}
-    if missing and "supervised" in arguments.recipes:
+    if missing and "supervised" in arguments.matches:
         print("BasicSR is not installed, so it is left out. Install '.[benchmark]'.", file=sys.stderr)
     print(f"{hardware()}, torch {torch.__version__}, x4, batch {arguments.batch_size}\n")
     print("| Generator | Step | ms | Peak MB | Ratio: median (range) |\n|---|---|--:|--:|---|", flush=True)
     for generator in arguments.generators:
         compiled = generator not in arguments.uncompiled
-        for recipe in arguments.recipes:
-            names = [name for name in _MATCHES[recipe] if name not in missing]
+        for chosen in arguments.matches:
+            names = [name for name in _MATCHES[chosen] if name not in missing]
             jobs = [Job(name, generator, arguments.batch_size, compiled) for name in names]
             print(*rows(generator, match(jobs, arguments.rounds, arguments.seconds)), sep="\n", flush=True)
 

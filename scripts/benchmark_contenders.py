@@ -21,6 +21,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from cycletrain import Doctor
 from cycletrain.cli.main import main as cycletrain
 from cycletrain.data.augment import bicubic_variants
 from cycletrain.data.demo import TRAINING, demo_pairs
@@ -91,8 +92,12 @@ def serve(job: Job, connection: Connection) -> None:
     with contextlib.suppress(EOFError):
         if job.contender in ("cycle", "supervised"):
             _train(job, turns)
-        with reusing_memory() if job.contender == "floor" else contextlib.nullcontext():
-            step = {"port": _port, "floor": _floor, "basicsr": _basicsr}[job.contender](job)
+        with contextlib.ExitStack() as setting:
+            if job.contender == "floor":
+                setting.enter_context(reusing_memory())
+            elif job.contender == "watched":
+                setting.enter_context(Doctor(steps=10**9, quiet=True))
+            step = {"port": _port, "watched": _port, "floor": _floor, "basicsr": _basicsr}[job.contender](job)
             while True:
                 step()
                 next(turns)

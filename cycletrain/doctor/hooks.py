@@ -41,7 +41,7 @@ def installed(watcher: Watcher) -> Iterator[None]:
             results.append(original(outputs, heads, retain, create, inputs, *args, **kw))
         return results[0]
 
-    def function_forward(function: type, *args: Any, **kwargs: Any) -> Any:
+    def apply(function: type, *args: Any, **kwargs: Any) -> Any:
         result = internals.apply_function(function, *args, **kwargs)
         if watcher.sees_operations():
             watcher.safely(watcher.functions.applied, function, args, kwargs, result)
@@ -72,7 +72,7 @@ def installed(watcher: Watcher) -> Iterator[None]:
             return original(values)
 
     with ExitStack() as stack:
-        stack.enter_context(_replaced(*internals.FUNCTION_FORWARD, classmethod(function_forward)))
+        stack.enter_context(_replaced(*internals.FUNCTION_FORWARD, classmethod(apply)))
         for (owner, name), wrapper in (
             (internals.RUN_BACKWARD, run_backward),
             (internals.FUNCTION_BACKWARD, function_backward),

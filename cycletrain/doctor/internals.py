@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import BackwardCFunction, _SingleLevelFunction
+from torch.autograd.function import BackwardCFunction, Function, _SingleLevelFunction
 from torch.autograd.graph import Node
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
@@ -18,7 +18,9 @@ MODIFIED_IN_PLACE = "modified by an inplace operation"
 
 # What to wrap. The public functions above these may have been imported by name before we come.
 RUN_BACKWARD = torch.autograd, "_engine_run_backward"
-FUNCTION_FORWARD = _SingleLevelFunction, "apply"
+_APPLY = vars(torch._C._FunctionBase)["apply"]
+# From torch 2.14, `Function.apply` is the C function itself. Before, it goes through its base class.
+FUNCTION_FORWARD = Function if vars(Function).get("apply") is _APPLY else _SingleLevelFunction, "apply"
 FUNCTION_BACKWARD = BackwardCFunction, "apply"
 
 unobserved = torch._C.DisableTorchFunction
@@ -27,7 +29,7 @@ unobserved = torch._C.DisableTorchFunction
 
 def apply_function(function: type, *args: Any, **kwargs: Any) -> Any:
     """What `Function.apply` calls when `FUNCTION_FORWARD` is not wrapped."""
-    return vars(torch._C._FunctionBase)["apply"](function, *args, **kwargs)
+    return _APPLY(function, *args, **kwargs)
 
 
 def metadata(node: Any) -> dict[str, Any]:
@@ -35,7 +37,7 @@ def metadata(node: Any) -> dict[str, Any]:
     return node.metadata
 
 
-def function_of(node: Node) -> type[torch.autograd.Function] | None:
+def function_of(node: Node) -> type[Function] | None:
     """The custom Function whose context this node is."""
     return getattr(node, "_forward_cls", None)
 

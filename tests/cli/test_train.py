@@ -19,9 +19,9 @@ def saved_config(run):
     "choice", sorted(f"{path.parent.name}={path.stem}" for path in CONF_DIR.glob("*/*.yaml"))
 )
 def test_every_shipped_config_trains(tmp_path, photos, choice):
-    run = train(tmp_path, photos, choice, "steps=1", "batch_size=1", "generator.depth=1")
+    run = train(tmp_path, photos, choice, "steps=1", "batch_size=1", "generator.depth=1", "compile=false")
     assert summary(run)["steps"] == 1
-    assert ("degenerator" in weights(run)) == (choice != "recipe=supervised")
+    assert ("degenerator" in weights(run)) == ("supervised" not in choice and "speedrun" not in choice)
 
 
 @pytest.mark.parametrize(

@@ -214,3 +214,27 @@ def test_the_doctor_imports_neither_the_engine_nor_lightning():
     code = "import sys; from cycletrain import Doctor, check_function; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"cycletrain.engine", "cycletrain.recipes", "lightning"} & set(modules)
+
+
+class Halve(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x / 2
+
+    @staticmethod
+    def backward(ctx, head):
+        return torch.full_like(head, 0.5)
+
+
+class Halving(nn.Linear):
+    halve = staticmethod(Halve.apply)
+
+    def forward(self, x):
+        return self.halve(super().forward(x))
+
+
+def test_a_function_that_was_bound_earlier_is_checked_or_named_as_unchecked():
+    with Doctor(quiet=True) as doctor:
+        loop(3, network=Halving(2, 1))
+    kinds, notes = [found.kind for found in doctor.findings], doctor.report.notes
+    assert kinds == ["backward-ignores-head-grad"] or "Halve was not checked" in notes[0]

@@ -94,7 +94,7 @@ class Functions(Check):
             return
         place = here()
         stamp(context, place, self.ledger)
-        if function.__module__.startswith("torch."):
+        if not _is_custom(function):
             return
         # By code, because a class that is defined anew at each call is still one Function.
         uses = self._uses.setdefault(getattr(inspect.unwrap(function.backward), "__code__", function), {})
@@ -159,9 +159,14 @@ class Functions(Check):
     def before_backward(self, backward: Backward, graph: Graph) -> None:
         if not self._running:
             self._backward, self._failed = backward, None
-        for each in graph.stamps.values():
+        for node, each in graph.stamps.items():
             if each.derived_by is not None:
                 each.derived_by.differentiated = True
+            function = internals.function_of(node)
+            if function is not None and _is_custom(function) and _KEY not in internals.metadata(node):
+                name = function.__name__
+                note = f"{name} was not checked, because {name}.apply was taken before watching began."
+                self.notes += [note] * (note not in self.notes)
 
     def failed(self, backward: Backward, graph: Graph, error: Exception) -> None:
         if self._failed and not (self.findings.has("freed-graph") or self.findings.has("stale-weights")):
@@ -245,6 +250,10 @@ class Functions(Check):
 
     def _add(self, kind: str, use: _Use, message: str, fix: str, fine_if: str | None = None) -> None:
         self.findings.add(finding(kind, use.definition, message, fix, fine_if=fine_if))
+
+
+def _is_custom(function: type) -> bool:
+    return not function.__module__.startswith("torch.")
 
 
 def _probe(use: _Use, sample: _Sample) -> Probe:

@@ -1,0 +1,47 @@
+"""The benchmark runs, and its contenders do the same work. No time is judged here."""
+
+import importlib.util
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import ROOT, train
+
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("basicsr"), reason="needs the benchmark extra")
+
+
+def test_every_contender_gets_a_row():
+    options = "--generators small --uncompiled small --rounds 1 --seconds 0.01 --batch-size 2"
+    command = [sys.executable, ROOT / "scripts/benchmark.py", *options.split()]
+    table = subprocess.check_output([*command, "--matches", "cycle", "supervised", "doctor"], text=True)
+    rows = [line.split(" | ") for line in table.splitlines() if line.startswith("| small")]
+    assert len(rows) == 7
+    assert {"BasicSR", "Convolutions alone", "Plain port, under the doctor"} < {row[1] for row in rows}
+    assert all(float(row[2]) > 0 for row in rows)
+
+
+def test_the_floor_has_exactly_the_convolutions_of_our_step(monkeypatch, tmp_path, photos):
+    monkeypatch.syspath_prepend(ROOT / "scripts")
+    import benchmark_contenders as contenders
+
+    def shapes(seen):
+        return sorted(
+            str([function, *(getattr(each, "shape", each) for each in arguments[:2])])
+            for function, arguments in seen.calls
+        )
+
+    job = contenders.Job("floor", "small", 4, compiled=False)
+    with contenders._Convolutions() as floor:
+        contenders._cycle_loop(job, *contenders._plain_networks(job), repeat_forward=False)()
+
+    ours, step = contenders._Convolutions(), contenders.Cycle.training_step
+
+    def counted(recipe, batch):
+        ours.calls.clear()
+        with ours:
+            step(recipe, batch)
+
+    monkeypatch.setattr(contenders.Cycle, "training_step", counted)
+    train(tmp_path / "run", photos, "steps=2", "patch_size=32", "data.hr=null")
+    assert shapes(ours) == shapes(floor) != []
