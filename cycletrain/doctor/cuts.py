@@ -4,29 +4,39 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from cycletrain.doctor.graph import Addend, stamp, summands
 from cycletrain.doctor.ledger import Ledger
 from cycletrain.doctor.places import Place
 from cycletrain.doctor.records import Cut
+from cycletrain.doctor.tensors import address
 
 # A running sum of losses descends from ever more cuts.
 _MOST_REMEMBERED = 64
+_DETACHING = ("detach", "data")
 
 
 class Cuts:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self._by_tensor = WeakTensorKeyDictionary()
+        self._by_storage: WeakKeyDictionary[UntypedStorage, Cut] = WeakKeyDictionary()
+        """`Variable(x.data)` makes a new tensor by no operation that can be watched."""
         self._read: deque[tuple[Cut, Any]] = deque(maxlen=8)
         """What went to Python or NumPy from graphs that still wait for their backward."""
 
     def of(self, tensor: Tensor) -> Cut | None:
-        return self._by_tensor.get(tensor) if tensor.grad_fn is None else None
+        if tensor.grad_fn is not None:
+            return None
+        cut = self._by_tensor.get(tensor)
+        if cut is None and tensor.requires_grad and type(tensor) is Tensor and address(tensor):
+            return self._by_storage.get(tensor.untyped_storage())
+        return cut
 
     def note_result(self, outputs: Iterable[Tensor], inputs: Sequence[Tensor], name: str, at: Place) -> None:
         """For results without a graph."""
@@ -36,10 +46,20 @@ class Cuts:
                 self._by_tensor.pop(output, None)
             else:
                 self._by_tensor[output] = cut
+                if name in _DETACHING and inputs[0].grad_fn is not None and address(output):
+                    self._by_storage[output.untyped_storage()] = cut
 
-    def note_gradient(self, gradient: Tensor, how: str, at: Place) -> None:
-        time = self._ledger.tick()
-        self._by_tensor[gradient] = Cut(at, how, "gradient", -1, time, frozenset([time]))
+    def note_new_leaf(self, leaf: Tensor, value: Any) -> None:
+        """As in `torch.tensor(loss.item(), requires_grad=True)`."""
+        if isinstance(value, float) and self._read and (cut := self._returning(value)).kind != "guess":
+            self._by_tensor[leaf] = cut
+
+    def note_gradient(self, gradient: Tensor, how: str, at: Place, slope_of: int | None = None) -> int:
+        """`slope_of` is the weights that a result of autograd.grad depends on. Returns the time."""
+        time, bits = self._ledger.tick(), -1 if slope_of is None else slope_of
+        cut = Cut(at, how, "gradient", bits, time, frozenset([time]), slope=slope_of is not None)
+        self._by_tensor[gradient] = cut
+        return time
 
     def note_reading(self, tensor: Tensor, value: Any, name: str, at: Place) -> None:
         cut = self._cut([tensor], name, at)
@@ -57,6 +77,8 @@ class Cuts:
             if isinstance(operand, Tensor) and operand.grad_fn is None:
                 cut, scalar = self.of(operand), operand.numel() == 1
                 if not scalar and (operand.requires_grad or operand.dim() > 2 or cut is None):
+                    continue
+                if operand.requires_grad and self._ledger.weight(operand).owners:
                     continue
                 if cut is None and not operand.requires_grad and self._read:
                     cut = self._returning(float(operand.real))
@@ -87,7 +109,9 @@ class Cuts:
         if bits:
             time, sums = self._ledger.tick(), frozenset(each.time for each in summands(nodes))
             cuts.append(Cut(at, _how(name), "detached", bits, time, frozenset([time]), sums, spent))
-        return _merged(cuts) if cuts else None
+        if not cuts:
+            return None
+        return replace(_merged(cuts), slope=False) if name in _DETACHING else _merged(cuts)
 
 
 def _how(name: str) -> str:
@@ -115,4 +139,5 @@ def _merged(cuts: list[Cut]) -> Cut:
         origins=frozenset(origins[:half] + origins[-half:]),
         summands=frozenset(sorted(frozenset().union(*(cut.summands for cut in cuts)))[-_MOST_REMEMBERED:]),
         spent=all(cut.spent for cut in cuts),
+        slope=all(cut.slope for cut in cuts),
     )

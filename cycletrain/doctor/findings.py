@@ -51,7 +51,7 @@ def finding(kind: str, place: Place, message: str, fix: str, *, fine_if: str | N
 def known_kinds(kinds: Iterable[str]) -> frozenset[str]:
     chosen = frozenset([kinds] if isinstance(kinds, str) else kinds)
     for kind in sorted(chosen.difference(KINDS)):
-        raise Refusal(f"There is no kind {kind!r} to ignore. Did you mean {nearest(kind, KINDS)}?")
+        raise Refusal(f"There is no kind {kind!r} to ignore. The nearest is {nearest(kind, KINDS)}.")
     return chosen
 
 

@@ -76,7 +76,7 @@ class ForwardMode(TorchFunctionMode):
         result = func(*args, **kwargs)
         if before is not None:
             outputs = args[:1] if word == "setitem" else result
-            self._watcher.safely(self._after, word, before, outputs)
+            self._watcher.safely(self._after, word, before, args, outputs)
         return result
 
     def _before(self, word: str, in_place: bool, args: Any, kwargs: Any) -> _Before | None:
@@ -85,10 +85,10 @@ class ForwardMode(TorchFunctionMode):
         if word == "grad" and in_place:
             weight = self._ledger.known(args[0])
             if weight is not None and args[0].is_leaf and args[0].grad is not args[1]:
-                weight.feeds.clear()
+                self._note_edit(weight, overwrites=not self._is_made_from_grad(args[1], weight))
             return None
         if in_place and args and not (word == "data" and args[0].is_set_to(args[1])):
-            weights = self._before_writing(word, tensors_in(args[0]))
+            weights = self._before_writing(word, tensors_in(args[0]), args[-1])
         if word.endswith("_like") or word in ("zero", "fill"):
             inputs = []
         elif word.startswith("new") or word == "copy":
@@ -102,20 +102,35 @@ class ForwardMode(TorchFunctionMode):
             addends = self._cuts.addends(operands, is_subtraction=word in _SUBTRACTIONS)
         return _Before(inputs, [cut for cut in map(self._cuts.of, inputs) if cut], addends, weights)
 
-    def _before_writing(self, word: str, targets: list[Tensor]) -> dict[Weight, Tensor]:
+    def _before_writing(self, word: str, targets: list[Tensor], value: Any) -> dict[Weight, Tensor]:
         weights = {}
         for target in targets:
             if target.grad_fn is not None:
                 continue
             if (weight := self._ledger.weight_with_grad(target)) is not None:
-                weight.edited_at = weight.edited_at or here()
-                if word in _OVERWRITES:
-                    weight.feeds.clear()
+                reworked = word in ("data", "copy") and self._is_made_from_grad(value, weight)
+                self._note_edit(weight, overwrites=word in _OVERWRITES and not reworked)
             elif (weight := self._ledger.weight_in(target)) and (leaf := weight.tensor()) is not None:
                 weights[weight] = leaf.detach().clone()
         return weights
 
-    def _after(self, word: str, before: _Before, result: Any) -> None:
+    def _note_edit(self, weight: Weight, *, overwrites: bool) -> None:
+        weight.edited_at = weight.edited_at or here()
+        if overwrites:
+            weight.feeds.clear()
+        elif weight.feeds and weight.feeds[-1].used_by:
+            for feed in weight.feeds:
+                feed.decayed = True
+
+    def _is_made_from_grad(self, value: Any, weight: Weight) -> bool:
+        """From the `.grad` as it is now, and from no copy that was taken before the last backward."""
+        cut = self._cuts.of(value) if isinstance(value, Tensor) else None
+        if cut is None or not weight.feeds:
+            return False
+        latest = weight.feeds[-1].backward.time
+        return cut.kind == "gradient" and not cut.slope and min(cut.origins) > latest < weight.grad_read
+
+    def _after(self, word: str, before: _Before, args: Any, result: Any) -> None:
         place = here()
         if before.weights:
             self._watcher.changed_by_hand(self._ledger.note_changes(before.weights, place))
@@ -127,12 +142,16 @@ class ForwardMode(TorchFunctionMode):
             node = output.grad_fn
             if node is None:
                 if word == "grad":
-                    self._cuts.note_gradient(output, "a backward without create_graph=True", place)
+                    time = self._cuts.note_gradient(output, "a backward without create_graph=True", place)
+                    if (weight := self._ledger.known(args[0])) is not None:
+                        weight.grad_read = time
+                elif word == "tensor" and output.requires_grad and args and not before.inputs:
+                    self._cuts.note_new_leaf(output, args[0])
                 elif not (output.requires_grad and any(output is each for each in before.inputs)):
                     dead.append(output)
             elif stamp_of(node) is None:
                 made = stamp(node, place, self._ledger)
-                made.cuts, made.addends = before.cuts, before.addends
+                made.cuts, made.addends, made.scalar = before.cuts, before.addends, output.numel() == 1
                 if word in _RISKY:
                     made.output = norm(output)
         if dead:

@@ -1,7 +1,7 @@
 """Autograd's graph, with a note on each node of where and when it was made."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ _LINEAR = {
     *("Alias", "View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze", "Expand", "Select"),
 }
 _LINEAR_IN_EACH_FACTOR = {"Mul", "Dot"}
+_LAYERS = ("mm", "mv", "linear", "conv", "rnn", "attention", "embedding")
 
 
 class Addend(NamedTuple):
@@ -42,6 +43,7 @@ class Stamp:
     """Whether a backward has been through it, or through a node below it."""
     hidden: bool
     """Whether an operation made it on the way, as autocast makes its casts."""
+    scalar: bool = False
     cuts: Sequence[Cut] = ()
     addends: Sequence[Addend] = ()
     output: Tensor | None = None
@@ -49,6 +51,7 @@ class Stamp:
     scaling: Scaling | None = None
     visited: int = 0
     """The time of the last backward that went through it."""
+    visited_at: Place | None = None
     freed_by: str = ""
     derived_by: Any = None
     """The custom Function call whose backward returned this node's tensor."""
@@ -90,6 +93,7 @@ def stamp(top: Node, place: Place, ledger: Ledger) -> Stamp:
         if len(pending) == waiting:
             made = Stamp(place, ledger.tick(), bits, spent, hidden=node is not top)
             metadata(node)[_KEY] = made
+            ledger.new_stamps.add(made)
     found = stamp_of(top)
     assert found is not None
     return found
@@ -97,21 +101,41 @@ def stamp(top: Node, place: Place, ledger: Ledger) -> Stamp:
 
 def summands(roots: Iterable[Node]) -> Iterator[Stamp]:
     """The nodes that reach the roots through sums and constant factors alone."""
+    return (found for _, found in _walk(roots, _is_linear))
+
+
+def scalar_terms(roots: Iterable[Node]) -> Iterator[tuple[Node, Place]]:
+    """The scalars that are added to others on the way to a root, each with the place of that sum."""
+    for node, joined in _walk(roots, _is_linear):
+        if _is_linear(node) and len(below := children(node)) > 1:
+            yield from (
+                (child, joined.place) for child in below if (found := stamp_of(child)) and found.scalar
+            )
+
+
+def loss_arithmetic(roots: Iterable[Node]) -> Iterator[tuple[Node, Stamp]]:
+    """The nodes that reach the roots without passing through a network's layers."""
+    return _walk(roots, lambda node: not any(word in operation(node).lower() for word in _LAYERS))
+
+
+def _walk(roots: Iterable[Node], passes: Callable[[Node], bool]) -> Iterator[tuple[Node, Stamp]]:
     queue = deque(roots)
     seen = set(queue)
     while queue and len(seen) <= _MOST_SUMMANDS:
         node = queue.popleft()
-        if (found := stamp_of(node)) is None:
-            continue
-        yield found
-        name, below = operation(node), children(node)
-        if (
-            name in _LINEAR
-            or (name in _LINEAR_IN_EACH_FACTOR and len(below) == 1)
-            or (name == "Div" and len(below) == 1 and node.next_functions[0][0] is not None)
-        ):
-            queue.extend(child for child in below if child not in seen)
-            seen.update(below)
+        if (found := stamp_of(node)) is not None:
+            yield node, found
+            if passes(node):
+                below = [child for child in dict.fromkeys(children(node)) if child not in seen]
+                queue.extend(below)
+                seen.update(below)
+
+
+def _is_linear(node: Node) -> bool:
+    name = operation(node)
+    if name in _LINEAR_IN_EACH_FACTOR:
+        return len(children(node)) == 1
+    return name in _LINEAR or (name == "Div" and node.next_functions[1:2] in ((), ((None, 0),)))
 
 
 class Graph:
@@ -119,9 +143,11 @@ class Graph:
 
     def __init__(self, outputs: Sequence[Any], inputs: Sequence[Any], place: Place, ledger: Ledger) -> None:
         self.roots = [node for node in map(_node_of, outputs) if node is not None]
+        self.bits = 0
+        """The weights that the outputs depend on."""
         for root in self.roots:
             if leaf_of(root) is None:
-                stamp(root, place, ledger)
+                self.bits |= stamp(root, place, ledger).bits
         self.depths = dict.fromkeys(self.roots, 0)
         parents: dict[Node, list[Node]] = {}
         queue = deque(self.depths)

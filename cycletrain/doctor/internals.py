@@ -12,9 +12,10 @@ from torch.autograd.graph import Node
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
-# Autograd raises a plain RuntimeError for both faults, so only the words tell them apart.
+# Autograd raises a plain RuntimeError for these faults, so only the words tell them apart.
 FREED_GRAPH = "backward through the graph a second time"
 MODIFIED_IN_PLACE = "modified by an inplace operation"
+NO_GRAPH = "does not require grad and does not have a grad_fn"
 
 # What to wrap. The public functions above these may have been imported by name before we come.
 RUN_BACKWARD = torch.autograd, "_engine_run_backward"

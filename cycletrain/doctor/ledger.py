@@ -3,6 +3,7 @@
 import itertools
 import weakref
 from collections.abc import Iterable
+from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -26,6 +27,10 @@ class Ledger:
         """Those with a bit, in the order of their bits."""
         self.routes: dict[tuple[Place, ...], Route] = {}
         self.last_change = 0
+        self.behind_dead_terms = 0
+        """The weights whose lack of a gradient a dead loss term explains."""
+        self.new_stamps: weakref.WeakSet[Any] = weakref.WeakSet()
+        """Of the nodes that were made since the last step."""
         self._named = 0
         self._by_tensor = WeakTensorKeyDictionary()
         self._by_address: dict[int, Weight] = {}
@@ -34,7 +39,9 @@ class Ledger:
     def weight(self, leaf: Tensor, *, lasting: bool = False) -> Weight:
         weight = self.known(leaf)
         if weight is None:
-            name = f"a tensor of shape {tuple(leaf.shape)}"
+            name = (
+                "a lazy parameter" if nn.parameter.is_lazy(leaf) else f"a tensor of shape {tuple(leaf.shape)}"
+            )
             weight = self._by_tensor[leaf] = Weight(weakref.ref(leaf), name, isinstance(leaf, nn.Parameter))
         if not weight.bit and (lasting or weight.is_parameter):
             weight.bit = 1 << len(self.weights)

@@ -42,6 +42,14 @@ def call_stack() -> tuple[Place, ...]:
     return tuple(_callers()) or (_NOWHERE,)
 
 
+def is_called_by_trainer() -> bool:
+    """Whether the user's innermost frame is waiting for a `fit`, as in Lightning's automatic optimisation."""
+    frame, name = inspect.currentframe(), ""
+    while frame is not None and not is_users(frame.f_code.co_filename):
+        name, frame = frame.f_code.co_name, frame.f_back
+    return name == "fit"
+
+
 def telling_part(stack: tuple[Place, ...], others: Sequence[tuple[Place, ...]]) -> str:
     """A stack's innermost line, and as many callers as set it apart from the others."""
     length = 1

@@ -33,6 +33,8 @@ class Cut:
     """The times of the nodes that the cut tensors were sums of."""
     spent: bool = False
     """Whether the graph had had its backward by then, as when a loss is read for a log."""
+    slope: bool = False
+    """Whether it is made from autograd.grad's results alone, and was never detached on purpose."""
 
 
 class Scaling(NamedTuple):
@@ -84,6 +86,8 @@ class Backward:
     depths: dict[int, int] = field(default_factory=dict)
     """How many nodes lie between the loss and each weight's bit."""
     cuts: dict[Place, Cut] = field(default_factory=dict)
+    loss_cut: Cut | None = None
+    """If the loss itself has no graph."""
     suspicions: list[Suspicion] = field(default_factory=list)
     used_by: dict[Owner, int] = field(default_factory=dict)
     """With the time of the first step that used it."""
@@ -110,6 +114,8 @@ class Feed:
     after: float
     used_by: tuple[Owner, ...] = ()
     unscaled: bool = False
+    decayed: bool = False
+    """Whether the script changed it after a step had used it."""
 
 
 class Change(NamedTuple):
@@ -133,6 +139,8 @@ class Weight:
     """By how many backwards, even with a gradient of zero."""
     differentiated: bool = False
     """Whether autograd.grad has been asked for its gradient."""
+    grad_read: int = 0
+    """When the script last looked at its `.grad`."""
     changed: Change | None = None
     edited_at: Place | None = None
     """Where its `.grad` was first changed in place since the last backward."""

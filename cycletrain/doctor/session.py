@@ -77,7 +77,5 @@ class Doctor:
         if not any(owner.applied for owner in owners):
             why = "only those of torch.optim.Optimizer classes in this process count"
             why = "every one was skipped" if any(owner.skipped for owner in owners) else why
-            reasons.append(
-                f"The script never took an optimiser step ({why}), so the loop could not be judged."
-            )
+            reasons.append(f"The script never took an optimiser step ({why}), so the loop was not judged.")
         return " ".join(reasons) or None

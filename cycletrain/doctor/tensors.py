@@ -35,4 +35,5 @@ def read(scalars: Iterable[Tensor]) -> list[float]:
 
 def address(tensor: Tensor) -> int:
     """0 for a tensor that has no plain memory of its own."""
-    return tensor.data_ptr() if tensor.layout == torch.strided and not tensor.is_nested else 0
+    plain = not torch.nn.parameter.is_lazy(tensor) and tensor.layout == torch.strided and not tensor.is_nested
+    return tensor.data_ptr() if plain else 0

@@ -1,5 +1,6 @@
 """Turns what the hooks see into records, and shows each record to every check."""
 
+import itertools
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -19,17 +20,18 @@ from cycletrain.doctor.checks.non_finite import NonFinite
 from cycletrain.doctor.checks.outdated import FreedGraph, StaleCasts, StaleWeights
 from cycletrain.doctor.checks.retention import Retention
 from cycletrain.doctor.checks.scaling import LossScale, PartialStep
+from cycletrain.doctor.checks.stray_terms import StrayTerms
 from cycletrain.doctor.cuts import Cuts
 from cycletrain.doctor.findings import Findings
 from cycletrain.doctor.graph import Graph, stamp, summands
 from cycletrain.doctor.ledger import Ledger
-from cycletrain.doctor.places import call_stack, here
+from cycletrain.doctor.places import call_stack, here, is_called_by_trainer
 from cycletrain.doctor.records import Backward, Step, Weight
 from cycletrain.doctor.tensors import norm, read, tensors_in
 
 _CHECKS = (
     *(FreedGraph, StaleWeights, StaleCasts, StaleGrad, CrossLossLeak, DeadTerms, NonFinite, PartialStep),
-    *(Retention, Unoptimised, Unreached),
+    *(StrayTerms, Retention, Unoptimised, Unreached),
 )
 # How much longer to wait for an optimiser that steps less often than the others, or whose steps are skipped.
 _PATIENCE = 5
@@ -166,12 +168,16 @@ class Watcher:
         backward = current.backward
         graph = Graph(outputs, inputs, backward.place, self.ledger)
         self.ledger.name_new_weights()
+        if is_called_by_trainer():  # Then no line of the user's calls backward, so the loss's stands in.
+            places = (each.place for each in summands(graph.roots) if each.place not in backward.stack)
+            backward.stack = (*itertools.islice(places, 1), *backward.stack)
         backward.from_scalar &= all(output.numel() == 1 for output in tensors_in(outputs))
         scalings = (each.scaling for each in summands(graph.roots) if each.scaling is not None)
         backward.scaling = backward.scaling or next(scalings, None)
         backward.shares_with |= {each.visited for each in graph.stamps.values() if each.visited}
         cuts = [cut for each in graph.stamps.values() for cut in each.cuts]
-        for cut in cuts + [cut for cut in map(self.cuts.of, tensors_in(outputs)) if cut]:
+        backward.loss_cut = next(filter(None, map(self.cuts.of, tensors_in(outputs))), None)
+        for cut in filter(None, [*cuts, backward.loss_cut]):
             if cut.kind == "detached":
                 earlier = backward.cuts.get(cut.place, cut)
                 backward.cuts[cut.place] = replace(cut, bits=cut.bits | earlier.bits)
@@ -187,7 +193,7 @@ class Watcher:
     def _after_backward(self, current: _Pass, graph: Graph, results: list[Any], nested: bool) -> None:
         backward = current.backward
         for each in graph.stamps.values():
-            each.visited = backward.time
+            each.visited, each.visited_at = backward.time, backward.place
             each.spent = each.spent or backward.accumulates
             if not backward.retains:
                 each.freed_by = each.freed_by or str(backward)
@@ -197,7 +203,7 @@ class Watcher:
                     stamp(gradient.grad_fn, backward.place, self.ledger)
                 elif not backward.creates_graph:
                     how = "autograd.grad without create_graph=True"
-                    self.cuts.note_gradient(gradient, how, backward.place)
+                    self.cuts.note_gradient(gradient, how, backward.place, slope_of=graph.bits)
             self._confirm(backward, sum(weight.bit for weight in graph.leaves.values()), 0)
         elif not nested:
             added = dict(zip(current.added, read(current.added.values()), strict=True))

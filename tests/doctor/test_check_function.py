@@ -94,6 +94,7 @@ def test_pytorchs_convolutions_pass(transposed, stride, padding, dilation, group
         lambda x: {"sum": x.sum(), "rest": [x.softmax(-1), x.argmax()]},
         lambda x: x.float().exp().log1p(),
         lambda x: x.relu_(),
+        lambda x: x.softmax(1).sum(1),
     ],
 )
 def test_other_correct_functions_pass(function):
@@ -147,6 +148,15 @@ def test_second_derivatives_can_be_waived_in_two_ways():
 def test_a_straight_through_gradient_gets_a_warning():
     with pytest.warns(UserWarning, match="stand-in"):
         assert check_function(cube(lambda ctx, x, head: head, lambda ctx, x: x.round()), torch.randn(4))
+
+
+def test_zeros_at_a_kink_are_no_fault():
+    assert check_function(F.relu, torch.randn(20).relu())
+
+
+def test_a_built_in_without_a_second_derivative_gets_a_warning():
+    with pytest.warns(UserWarning, match="cdist: second derivatives are unchecked"):
+        assert check_function(torch.cdist, torch.randn(3, 2), torch.randn(4, 2))
 
 
 def test_it_leaves_no_trace():

@@ -41,6 +41,8 @@ def test_the_words_of_autograds_errors(x):
         loss.backward()
     with pytest.raises(RuntimeError, match=internals.MODIFIED_IN_PLACE):
         x.exp().add_(1).sum().backward()
+    with pytest.raises(RuntimeError, match=internals.NO_GRAPH):
+        loss.detach().backward()
 
 
 def test_backward_and_grad_go_through_one_function(x):

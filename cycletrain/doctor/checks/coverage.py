@@ -134,6 +134,8 @@ class Unreached(Check):
 
     def _explained(self, bits: int) -> bool:
         """Whether a dead loss term, which is reported already, accounts for all of these weights."""
+        if bits and not bits & ~self.ledger.behind_dead_terms:
+            return True
         reported = self.findings.listed()
         return bool(bits) and any(
             not bits & ~suspicion.bits and suspicion.finding.kind == "dead-loss-term" == found.kind

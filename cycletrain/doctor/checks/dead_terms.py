@@ -2,15 +2,18 @@
 
 from collections import defaultdict
 
+from cycletrain.doctor import internals
 from cycletrain.doctor.checks.base import Check
 from cycletrain.doctor.findings import Finding, Findings, finding
-from cycletrain.doctor.graph import Addend, Graph, Stamp, summands
+from cycletrain.doctor.graph import Addend, Graph, Stamp, loss_arithmetic, operation, summands
 from cycletrain.doctor.ledger import Ledger, listing
 from cycletrain.doctor.places import Place
 from cycletrain.doctor.records import Backward, Suspicion
 
 _CHANGES_TO_SUSPECT = 3
 _MOST_VALUES = 64
+_COMPARISONS = {"Add", "Sub", "Rsub", "MseLoss", "SmoothL1Loss", "HuberLoss"}
+_CREATE_GRAPH = "Take that gradient with torch.autograd.grad(..., create_graph=True)."
 
 
 class DeadTerms(Check):
@@ -19,9 +22,10 @@ class DeadTerms(Check):
         self._guesses: dict[Place, dict[float, set[int]]] = defaultdict(dict)
 
     def before_backward(self, backward: Backward, graph: Graph) -> None:
-        if not any(stamp.addends for stamp in graph.stamps.values()):
+        if not any(stamp.addends or stamp.cuts for stamp in graph.stamps.values()):
             return
         sums = set(summands(graph.roots))
+        self._look_for_slopes(backward, graph, sums)
         terms = [(stamp, addend) for stamp in sums for addend in stamp.addends]
         # `soft + (hard - soft).detach()` changes the value on purpose, and keeps the gradient.
         times = {stamp.time for stamp in sums}
@@ -45,13 +49,46 @@ class DeadTerms(Check):
             if found is not None:
                 backward.suspicions.append(Suspicion(cut.bits, found, cut.time))
 
+    def after_backward(self, backward: Backward, graph: Graph) -> None:
+        # A penalty with a backward of its own, tied to the graph by `+ 0 * output`, feeds no step.
+        if backward.accumulates and not backward.fed:
+            for suspicion in backward.suspicions:
+                if suspicion.finding.kind == "missing-create-graph" and suspicion.bits & graph.bits:
+                    self.findings.add(suspicion.finding)
+
+    def failed(self, backward: Backward, graph: Graph, error: Exception) -> None:
+        cut = backward.loss_cut
+        if cut is None or internals.NO_GRAPH not in str(error):
+            return
+        if cut.kind == "gradient":
+            message = f"The loss of {backward} has no graph: it is made from the result of {cut.how}."
+            self.findings.add(finding("missing-create-graph", cut.place, message, _CREATE_GRAPH))
+        else:
+            message = f"The loss of {backward} has no graph: it is cut from the weights here, by {cut.how}."
+            fix = "Keep the graph whole between the weights and the loss."
+            self.findings.add(finding("params-cut-from-graph", cut.place, message, fix))
+
+    def _look_for_slopes(self, backward: Backward, graph: Graph, sums: set[Stamp]) -> None:
+        """A derivative inside a residual, such as a differential equation's."""
+        for node, stamp in loss_arithmetic(graph.roots):
+            if operation(node) in _COMPARISONS and not (stamp in sums and stamp.addends):
+                for cut in (cut for cut in stamp.cuts if cut.slope):
+                    message = (
+                        f"The result of {cut.how} is part of a residual at {stamp.place}. It has no graph, "
+                        "so the loss does not train that derivative."
+                    )
+                    fine_if = "the derivative is meant as a fixed target"
+                    found = finding(
+                        "missing-create-graph", cut.place, message, _CREATE_GRAPH, fine_if=fine_if
+                    )
+                    backward.suspicions.append(Suspicion(cut.bits, found, cut.time))
+
     def _gradient_term(self, stamp: Stamp, addend: Addend, number: float) -> Finding:
         message = (
             f"A term of {number:.4g} joins the loss at {stamp.place}, but it is made from the result of "
             f"{addend.cut.how}, so it is a constant: it penalises nothing."
         )
-        fix = "Take that gradient with torch.autograd.grad(..., create_graph=True)."
-        return finding("missing-create-graph", addend.cut.place, message, fix)
+        return finding("missing-create-graph", addend.cut.place, message, _CREATE_GRAPH)
 
     def _detached_term(
         self, backward: Backward, stamp: Stamp, addend: Addend, number: float, scalar: bool

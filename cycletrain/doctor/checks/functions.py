@@ -188,8 +188,7 @@ class Functions(Check):
 
     def _try(self, use: _Use, sample: _Sample) -> None:
         probe = _probe(use, sample)
-        if not _all_ones(sample.heads):
-            self._try_heads(use, probe)
+        self._try_heads(use, probe, only_ones=_all_ones(sample.heads))
         if use.repeated_by and (difference := faults.second_run(probe)):
             self._report_repeat(use, difference)
         if use.differentiated and use.second_order is not None:
@@ -198,14 +197,17 @@ class Functions(Check):
             if wrong:
                 self._report_second_order(use, wrong)
 
-    def _try_heads(self, use: _Use, probe: Probe) -> None:
+    def _try_heads(self, use: _Use, probe: Probe, *, only_ones: bool) -> None:
         response = faults.response_to_head(probe)
-        if response is None:
+        # An iterative solver's tolerance makes a small error that depends on the head's size.
+        if response is None or response.error < 0.01 or (only_ones and not response.ignores):
             return
         message = f"{use} does not follow its incoming gradient: {response.evidence}."
         fine_if = None
         if not response.ignores:
             fine_if = "it clips, rounds or adds to gradients on purpose, and there is no loss scale"
+        elif only_ones:
+            fine_if = "that is always 1, as in these steps: no weight, no averaging and no loss scale"
         elif not (use.scaled or response.everywhere):
             fine_if = "it injects an auxiliary loss that needs no weight and no loss scale"
         else:
@@ -273,7 +275,6 @@ def _loose(value: Any, *, copied: bool) -> Any:
 
 
 def _all_ones(heads: Any) -> bool:
-    """Ignoring such a head gradient does no harm."""
     return all(bool((head == 1).all()) for head in tensors_in(heads))
 
 

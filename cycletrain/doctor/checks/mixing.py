@@ -20,13 +20,18 @@ class StaleGrad(Check):
         for backward, feeds in step.sources.items():
             again = {weight: feed for weight, feed in feeds.items() if step.owner in feed.used_by}
             if again:
-                share = math.hypot(*(feed.added for feed in again.values())) / _size(step)
+                size = math.hypot(*(feed.added for feed in again.values()))
                 message = (
                     f"This step of {step.owner} uses the gradient of {backward} a second time: it was never "
-                    f"cleared from {listing(again)}. Its norm was {share:.0%} of what is applied now."
+                    f"cleared from {listing(again)}. Its norm was {size:.3g}, and the whole step's is "
+                    f"{_size(step):.3g}."
                 )
                 fix = f"Clear the gradients of {step.owner} once per step, before that step's first backward."
-                self.findings.add(finding("stale-grad", step.place, message, fix), step.owner)
+                decayed = all(feed.decayed for feed in again.values())
+                fine_if = "you scale the old gradient down on purpose, as momentum" if decayed else None
+                self.findings.add(
+                    finding("stale-grad", step.place, message, fix, fine_if=fine_if), step.owner
+                )
                 return
 
 
@@ -110,13 +115,16 @@ class CrossLossLeak(Check):
         # A trunk lies below the heads that share it. A critic lies on the way to the generator.
         on_the_way = _depth(foreign, step.owner) < _depth(foreign, other)
         in_turn = foreign.used_by[other] < own.time
-        certain = in_turn and (on_the_way or _cosine(mixture) < _OPPOSED)
+        # Whoever detaches the other network's output means to keep the two apart.
+        kept_apart = any(cut.bits & other.bits for cut in own.cuts.values())
+        cosine = _cosine(mixture)
+        certain = in_turn and (cosine < _OPPOSED or (on_the_way and (kept_apart or cosine < 0)))
         fine_if = None if certain else "both losses should train these weights, as on a shared trunk"
         self.findings.add(finding("cross-loss-leak", step.place, message, fix, fine_if=fine_if), step.owner)
 
 
 def _size(step: Step) -> float:
-    return math.hypot(*step.norms.values()) or math.nan
+    return math.hypot(*step.norms.values())
 
 
 def _depth(backward: Backward, owner: Owner) -> int:

@@ -33,6 +33,11 @@ _STEEP = {
         "LinalgEigh",
     ),
 }
+# Halving a loss scale this often cures any overflow that it causes.
+_MOST_OVERFLOWS = 25
+_FIX = (
+    "Keep the term inside its domain, by a clamp or an epsilon before a power, root, logarithm or division."
+)
 
 
 class NonFinite(Check):
@@ -82,10 +87,7 @@ class NonFinite(Check):
             f"Step {step.owner.applied + 1} of {step.owner}, at {step.place}, writes a gradient that is not "
             f"finite into {listing(bad)}: {cause}."
         )
-        fix = (
-            "Keep the term inside its domain, by a clamp or an epsilon before a power, root, logarithm or "
-            "division. Skip any step whose gradient is not finite; fp16 also needs a GradScaler."
-        )
+        fix = f"{_FIX} Skip any step whose gradient is not finite; fp16 also needs a GradScaler."
         self.findings.add(finding("non-finite-loss-term", place, message, fix))
 
     def finish(self, *, ran_to_end: bool) -> None:
@@ -94,10 +96,17 @@ class NonFinite(Check):
                 cause = (
                     "" if self._cause is None else " At {1}, {2}.".format(*self._cause).replace(" here", "")
                 )
-                self.notes.append(
+                message = (
                     f"{owner.skipped} of the {owner.skipped + owner.applied} steps of {owner} were skipped, "
                     f"because the gradient was not finite.{cause}"
                 )
+                if owner.skipped < _MOST_OVERFLOWS or self._cause is None:
+                    self.notes.append(message)
+                else:
+                    fine_if = "the loss scale starts very high"
+                    self.findings.add(
+                        finding("non-finite-loss-term", self._cause[1], message, _FIX, fine_if=fine_if)
+                    )
 
     def _passed(
         self, name: str, place: Place, outgoing: Sequence[Tensor | None], incoming: Sequence[Tensor | None]

@@ -25,6 +25,9 @@ class FreedGraph(Check):
                 "Detach what the two losses share if this one should not train it. Otherwise pass "
                 "retain_graph=True to the earlier call, or run the forward again."
             )
+            if freed[0].visited_at == backward.place:
+                message += " That was this same line's earlier call: a tensor is carried over between them."
+                fix = "Detach what is carried over, such as a recurrent state, or compute it anew each time."
             self.findings.add(finding("freed-graph", backward.place, message, fix))
 
 

@@ -22,7 +22,8 @@ def check_function(fn: Any, *inputs: Any, second_order: bool = True) -> bool:
     Returns True, or raises an AssertionError that lists every fault. It differentiates the inputs that
     require a gradient, or all floating-point ones if none does, and a module's trainable parameters.
     """
-    name = getattr(getattr(fn, "__self__", fn), "__name__", type(fn).__name__)
+    owner = getattr(fn, "__self__", None)
+    name = getattr(owner if isinstance(owner, type) else fn, "__name__", type(fn).__name__)
     with own_randomness():
         probe = _probe(fn, list(inputs), name)
         problems: list[str] = []
@@ -53,7 +54,9 @@ def _probe(fn: Any, inputs: list[Any], name: str) -> Probe:
     if isinstance(fn, nn.Module):
         fn, inputs = _as_function(fn, inputs)
     if not any(isinstance(each, Tensor) and each.requires_grad for each in inputs):
-        raise ValueError(f"There is nothing to differentiate: give {name} a floating-point tensor.")
+        raise ValueError(
+            f"There is nothing to differentiate: give {name} a floating-point tensor, not in a list."
+        )
     probe = Probe(fn, inputs)
     if not probe.heads:
         raise ValueError(f"No output of {name} requires a gradient. Look for detach() or no_grad() in it.")
@@ -189,7 +192,13 @@ def _second_order(probe: Probe, doubts: list[str]) -> Iterator[str]:
         doubts.append(
             "the backward has no graph, so second derivatives are missing. Mark it once_differentiable."
         )
-    elif found := faults.second_derivative(probe):
+        return
+    try:
+        found = faults.second_derivative(probe)
+    except NotImplementedError as error:
+        doubts.append(f"second derivatives are unchecked, because PyTorch has none: {error}")
+        return
+    if found:
         yield (
             f"wrong-double-backward: the backward is right, but {found}. If it is never differentiated, mark "
             "it once_differentiable, or pass second_order=False."

@@ -35,7 +35,8 @@ def mismatch(
     fine = probe.epsilon < 1e-10
     sizes = (1e-6, 1e-5, 1e-4, 1e-3) if fine else [probe.epsilon**0.4 * each for each in (0.5, 1.5, 5, 15)]
     # In proportion to each element, so that none leaves the domain of a root or a logarithm.
-    reach = torch.where(at == 0, float(at.abs().mean()) or 1.0, at.abs())
+    # Zeros among other values stay put, because that is where functions have their kinks.
+    reach = at.abs() if at.any() else torch.ones_like(at.abs())
     for _ in range(_DIRECTIONS):
         direction = probe.random_like(at) * reach
         products = products_of(gradient, direction)
@@ -47,6 +48,7 @@ def mismatch(
             if math.isfinite(measured):
                 estimates.append((measured, noise))
         slack = (1e-6 if fine else math.sqrt(probe.epsilon) * 10) * float(products.norm())
+        slack += 100 * probe.epsilon if not any(value for value, _ in estimates) else 0
         if len(estimates) < 2 or any(abs(claimed - value) <= slack + noise for value, noise in estimates):
             continue
         gap, measured = min((abs(one - two), one) for (one, _), (two, _) in itertools.pairwise(estimates))

@@ -17,6 +17,8 @@ class Response(NamedTuple):
     ignores: bool
     """Whether some gradient does not depend on the head at all, rather than depending on it oddly."""
     everywhere: bool
+    error: float
+    """Relative to the proportional gradient."""
 
 
 def response_to_head(probe: Probe, factor: float = 2) -> Response | None:
@@ -28,15 +30,17 @@ def response_to_head(probe: Probe, factor: float = 2) -> Response | None:
     wrong = [i for i in live if difference(probe, [scaled[i]], [plain[i] * factor])]
     # Clipping also gives the same result for a doubled head, but it follows the sign.
     ignoring = [i for i in wrong if not difference(probe, [scaled[i], negated[i]], [plain[i], plain[i]])]
-    if not wrong:
+    # With a counter or random numbers of its own, any two runs differ.
+    if not wrong or difference(probe, probe.gradients(probe.forward(), probe.heads), plain):
         return None
     first = (ignoring or wrong)[0]
     evidence = (
         f"multiplying that by {factor:g} multiplies the gradient of input {probe.indices[first]} by "
-        f"{float(norm(scaled[first]) / norm(plain[first])):.3g}"
+        f"{float(norm(scaled[first]) / norm(plain[first])):.4g}"
     )
     scalar = all(head.numel() == 1 for head in probe.heads)
-    return Response(evidence, bool(ignoring), ignoring == live or scalar)
+    error = float(norm(scaled[first] / factor - plain[first]) / norm(plain[first]))
+    return Response(evidence, bool(ignoring), ignoring == live or scalar, error)
 
 
 def second_run(probe: Probe) -> str | None:
@@ -78,6 +82,8 @@ def second_derivative(probe: Probe, *, of_heads: bool = True) -> str | None:
         try:
             found = torch.autograd.grad(total, variables, allow_unused=True) if total.requires_grad else []
         except RuntimeError as error:
+            if isinstance(error, NotImplementedError) or "is not implemented" in str(error):
+                raise NotImplementedError(str(error)) from error
             return f"differentiating it raises RuntimeError: {str(error).partition(chr(10))[0].rstrip('.')}"
     values = [variable.detach() for variable in variables]
     grads = [torch.zeros_like(value) for value in values]

@@ -1,6 +1,7 @@
 """Running someone's function without leaving a trace."""
 
 import contextlib
+import functools
 import inspect
 import io
 import random
@@ -72,6 +73,13 @@ def _undoing(value: Any) -> list[Callable[[], object]]:
     if isinstance(value, torch.Generator):
         state = value.get_state()
         return [lambda: value.set_state(state)]
+    if isinstance(value, np.random.Generator):
+        bits = value.bit_generator.state
+        return [lambda: setattr(value.bit_generator, "state", bits)]
+    if isinstance(value, np.random.RandomState):
+        return [functools.partial(value.set_state, value.get_state())]
+    if isinstance(value, random.Random):
+        return [functools.partial(value.setstate, value.getstate())]
     if isinstance(value, torch.nn.Module):
         return [action for tensor in (*value.parameters(), *value.buffers()) for action in _undoing(tensor)]
     if isinstance(value, Tensor) and value.is_leaf:
