@@ -3,6 +3,7 @@
 import functools
 import inspect
 import linecache
+import sys
 import sysconfig
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 
 _PACKAGE = Path(__file__).parent.parent
 _MACHINERY = (Path(sysconfig.get_path("stdlib")), *(_PACKAGE / part for part in ("doctor", "engine", "cli")))
+_FRAMEWORKS = ("torch", "lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities")
 
 
 class Place(NamedTuple):
@@ -30,7 +32,9 @@ def is_users(file: str) -> bool:
         return file.startswith(("<stdin", "<string", "<ipython", "<python-input"))
     path = Path(file)
     installed = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
-    return not installed and not any(map(path.is_relative_to, _MACHINERY))
+    # These may also lie on PYTHONPATH, or in a checkout of their own.
+    homes = [Path(home) for name in _FRAMEWORKS for home in getattr(sys.modules.get(name), "__path__", ())]
+    return not installed and not any(map(path.is_relative_to, [*_MACHINERY, *homes]))
 
 
 def here() -> Place:
