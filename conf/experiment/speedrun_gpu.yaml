@@ -12,13 +12,13 @@ data:
   invert: true
 losses:
   generator:
-    charbonnier: {weight: 1.0, loss: {epsilon: 0.01}}
+    charbonnier: {weight: 1.0, loss: {epsilon: 0.02}}
     dssim: {weight: 0}
     identity: {weight: 0}
 optim:
   generator:
     learning_rate: 2e-3
-    optimizer: {_target_: cycletrain.engine.muon.Muon, weight_decay: 0.05}
+    optimizer: {_target_: cycletrain.engine.muon.Muon, weight_decay: 0.1}
 log_every: 200
 validate_every: 4000
 checkpoint_every: 4000

@@ -13,6 +13,10 @@ class Declined(Exception):
     """A fast way cannot be used. The message says why."""
 
 
+class Uncheckable(Declined):
+    """The plain step overflows on a trial's batch. A later batch may do."""
+
+
 class Snapshot:
     """The values of some tensors, kept on the host so that a trial costs the device no memory."""
 
@@ -38,12 +42,17 @@ def flatten(tensors: Iterable[Tensor | None]) -> Tensor:
     return torch.cat([torch.zeros(0), *present])
 
 
+def finite(outcome: dict[str, Tensor]) -> dict[str, Tensor]:
+    for name, values in outcome.items():
+        if not values.isfinite().all():
+            raise Uncheckable(f"it cannot be checked: {name} is not finite")
+    return outcome
+
+
 def require_agreement(plain: Mapping[str, Tensor], fast: Mapping[str, Tensor], tolerance: float) -> None:
     for name in dict.fromkeys([*plain, *fast]):
         if name not in plain or name not in fast or plain[name].shape != fast[name].shape:
             raise Declined(f"it and the plain step do not both give {name}")
-        if not plain[name].isfinite().all():
-            raise Declined(f"it cannot be checked, because {name} is not finite")
         error, size = float((fast[name] - plain[name]).norm()), float(plain[name].norm())
         if not error <= tolerance * size + 1e-7:
             raise Declined(f"it differs from the plain step by {error:.2g} in {name}, of size {size:.2g}")

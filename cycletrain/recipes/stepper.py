@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +13,15 @@ from torch import Tensor
 from cycletrain.data.patches import PatchSampler
 from cycletrain.engine.capture import Step, capturable, put_rates_on_device
 from cycletrain.engine.tracing import TracedStep
-from cycletrain.engine.trial import Declined, PythonState, Snapshot, flatten, require_agreement
+from cycletrain.engine.trial import (
+    Declined,
+    PythonState,
+    Snapshot,
+    Uncheckable,
+    finite,
+    flatten,
+    require_agreement,
+)
 from cycletrain.recipes.base import Recipe
 
 logger = logging.getLogger(__name__)
@@ -24,6 +32,8 @@ _STEPS_BEFORE_CAPTURE = 3
 _FEWEST_STEPS_TO_COMPILE = 500
 # Low enough that a trial in fp16 does not overflow, as a run's first steps may.
 _TRIAL_LOSS_SCALE = 1024.0
+# How many steps in a row may overflow before a fast way is given up as uncheckable.
+_MOST_WAITS = 5
 
 
 @dataclass(frozen=True)
@@ -35,10 +45,19 @@ class FastPath:
     """The relative difference from the plain step that rounding can explain."""
 
 
+class _Upgrade(NamedTuple):
+    name: str
+    make: Callable[[Step, Snapshot, int], Step]
+    after_uses: int
+
+
 @dataclass
 class _Route:
     run: Step
+    upgrades: list[_Upgrade]
+    """Those that have yet to be tried."""
     uses: int = 0
+    waits: int = 0
 
 
 class Stepper:
@@ -59,11 +78,14 @@ class Stepper:
         variant = self._recipe.declared_variant(step)
         route = self._routes.get(variant)
         if route is None:
-            route = self._routes[variant] = _Route(self.plain)
-            if self._wants_compiling():
-                route.run = self._attempt("compiled", self._compile, route.run, step, variant)
-        if route.uses == _STEPS_BEFORE_CAPTURE and self._fast and self._fast.capture:
-            route.run = self._attempt("a CUDA graph", self._capture, route.run, step, variant)
+            route = self._routes[variant] = _Route(self.plain, list(self._upgrades()))
+        while route.upgrades and route.uses >= route.upgrades[0].after_uses:
+            try:
+                route.run = self._attempt(route, step, variant)
+            except Uncheckable:
+                route.waits += 1
+                break
+            del route.upgrades[0]
         route.uses += 1
         self._sampler.seek(step)
         route.run()
@@ -73,15 +95,17 @@ class Stepper:
         with self._autocast():
             self._recipe.training_step(self._sampler.current())
 
-    def _wants_compiling(self) -> bool:
-        if self._fast is None or self._fast.compile != "auto":
-            return self._fast is not None and self._fast.compile is True
-        return self._fast.steps >= _FEWEST_STEPS_TO_COMPILE
+    def _upgrades(self) -> Iterator[_Upgrade]:
+        if (fast := self._fast) is None:
+            return
+        if fast.steps >= _FEWEST_STEPS_TO_COMPILE if fast.compile == "auto" else fast.compile:
+            yield _Upgrade("compiled", self._compile, 0)
+        if fast.capture:
+            yield _Upgrade("a CUDA graph", self._capture, _STEPS_BEFORE_CAPTURE)
 
-    def _attempt(
-        self, what: str, make: Callable[[Step, Snapshot, int], Step], slow: Step, step: int, variant: Hashable
-    ) -> Step:
-        """`make`'s step if it works, else `slow`. Either way the run is left exactly as it was."""
+    def _attempt(self, route: _Route, step: int, variant: Hashable) -> Step:
+        """The next upgrade's step if it works, else the route's own. Either way the run is left as it was."""
+        (what, make, _), slow = route.upgrades[0], route.run
         started, snapshot, python = time.perf_counter(), Snapshot(self._state), PythonState(self._recipe)
         try:
             if variant is None:
@@ -90,8 +114,10 @@ class Stepper:
                 )
             fast = make(slow, snapshot, step)
         except Exception as error:  # Compilers and drivers fail in any number of ways.
-            logger.warning("The step is not %s, because %s.", what, _reason(error))
             python.restore()
+            if isinstance(error, Uncheckable) and route.waits < _MOST_WAITS:
+                raise
+            logger.warning("The step is not %s, because %s.", what, _reason(error))
             return slow
         finally:
             self._recipe.updater.abandon()
@@ -120,8 +146,6 @@ class Stepper:
         python.require_unchanged()
         if self._fast.compile == "auto" and not _repays(*traced.cost(), self._fast.steps, recipe.device):
             return plain
-        logger.info("Compiling the step. compile=false would skip this.")
-        traced.compile()
 
         def outcome(run: Step, at: int) -> dict[str, Tensor]:
             with self._trial(snapshot, at):
@@ -132,11 +156,12 @@ class Stepper:
                 }
                 return found | self._side_effects(snapshot)
 
-        for at in self._trial_steps(step):
-            expected = outcome(plain_gradients, at)
-            require_agreement(
-                expected, outcome(lambda: updater.give_gradients(traced()), at), self._fast.tolerance
-            )
+        expected = {at: finite(outcome(plain_gradients, at)) for at in self._trial_steps(step)}
+        logger.info("Compiling the step. compile=false would skip this.")
+        traced.compile()
+        for at, wanted in expected.items():
+            found = outcome(lambda: updater.give_gradients(traced()), at)
+            require_agreement(wanted, found, self._fast.tolerance)
 
         def compiled() -> None:
             updater.give_gradients(traced())
@@ -163,7 +188,7 @@ class Stepper:
                 return found
 
         python = PythonState(recipe)
-        expected = [outcome(run, at) for at in self._trial_steps(step)]
+        expected = [finite(outcome(run, at)) for at in self._trial_steps(step)]
         python.require_unchanged()
         with self._trial(snapshot, step), capturable(recipe.owned_optimizers):
             replay = self._fast.capture(run)

@@ -105,6 +105,8 @@ def _resume(request: Request, folder: RunFolder) -> Start:
 
 def _refuse_changes(start: Start, trained: Config) -> None:
     now = start.settings.model_dump()
+    # A key that is newer than the run takes its default, which is how that run behaved.
+    trained = check_settings(trained).model_dump()
     was, asked = leaves(trained), leaves(now)
     problems = [
         f"{key} cannot change on resume: the run has {was.get(key)!r}, not {asked.get(key)!r}. "

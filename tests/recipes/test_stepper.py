@@ -97,6 +97,14 @@ def test_the_real_compiler_gives_the_same_weights_and_repeats_itself(tmp_path, p
     torch.testing.assert_close(weights(resumed), weights(fast), rtol=0, atol=5e-3 if GPU else 0)
 
 
+@pytest.mark.parametrize(("overflows", "fast"), [([1, 4], True), (list(range(1, 14)), False)])
+def test_an_overflow_postpones_the_check_but_not_for_ever(tmp_path, photos, traced_only, overflows, fast):
+    term = OVERFLOWS.replace("[6,9]", str(overflows).replace(" ", ""))
+    outcome = succeed(*tiny(tmp_path, photos, *COMMON, term, "steps=16", "compile=true"))
+    assert summary(tmp_path)["compiled"] == summary(tmp_path)["captured"] == fast
+    assert ("it cannot be checked" in outcome.err) != fast
+
+
 def test_each_variant_has_its_own_graph(tmp_path, photos, traced_only):
     words = (*COMMON, "recipe=dual", "recipe._target_=tests.plugins.EveryOtherStep")
     said = succeed(*tiny(tmp_path / "fast", photos, *words, "compile=true")).err
