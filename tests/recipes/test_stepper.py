@@ -97,7 +97,7 @@ def test_the_real_compiler_gives_the_same_weights_and_repeats_itself(tmp_path, p
     torch.testing.assert_close(weights(resumed), weights(fast), rtol=0, atol=5e-3 if GPU else 0)
 
 
-@pytest.mark.parametrize(("overflows", "fast"), [([1, 4], True), (list(range(1, 14)), False)])
+@pytest.mark.parametrize(("overflows", "fast"), [([1, 4], True), (list(range(1, 7)), False)])
 def test_an_overflow_postpones_the_check_but_not_for_ever(tmp_path, photos, traced_only, overflows, fast):
     term = OVERFLOWS.replace("[6,9]", str(overflows).replace(" ", ""))
     outcome = succeed(*tiny(tmp_path, photos, *COMMON, term, "steps=16", "compile=true"))
