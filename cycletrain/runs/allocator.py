@@ -24,4 +24,9 @@ def reusing_memory() -> Iterator[None]:
     finally:
         # Where glibc's own adjustment ends up in a process that frees large blocks.
         libc.mallopt(_M_TRIM_THRESHOLD, 2 * _LARGEST_MMAP_THRESHOLD)
-        libc.malloc_trim(0)
+        release_memory()
+
+
+def release_memory() -> None:
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

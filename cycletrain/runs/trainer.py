@@ -16,7 +16,7 @@ from lightning.pytorch.strategies import SingleDeviceStrategy
 
 from cycletrain.recipes import Recipe
 from cycletrain.recipes.stepper import Stepper
-from cycletrain.runs.allocator import reusing_memory
+from cycletrain.runs.allocator import release_memory, reusing_memory
 from cycletrain.runs.checkpoint import read_checkpoint, write_checkpoint
 from cycletrain.runs.hardware import Hardware
 
@@ -68,7 +68,10 @@ class _SteppingStrategy(SingleDeviceStrategy):
         self._stepper = stepper
 
     def training_step(self, step: int) -> None:
+        compiled = self._stepper.compiled
         self._stepper(step)
+        if self._stepper.compiled != compiled:
+            release_memory()  # Tracing and checking needed far more than the compiled step does.
 
 
 class _SafeCheckpointIO(CheckpointIO):
