@@ -51,12 +51,17 @@ class Report:
 
 def route_lines(ledger: Ledger) -> list[str]:
     rows = []
+    # One that never stepped, and whose weights another has, was only made to be thrown away.
+    stepped = [owner for owner in ledger.owners if owner.last_step]
+    owners = [
+        one for one in ledger.owners if one in stepped or not any(one.bits & two.bits for two in stepped)
+    ]
     for stack, route in ledger.routes.items():
         parts, covered = [f"{owner} ({count}x)" for owner, count in route.used.items()], 0
         for owner in route.used:
             covered |= owner.bits
         text = ", ".join(parts) or "no step"
-        unused = [owner for owner in ledger.owners if owner.bits & route.fed & ~covered]
+        unused = [owner for owner in owners if owner.bits & route.fed & ~covered]
         if unused:
             text += f"; also reaches {', '.join(map(str, unused))}, which did not use it"
         if loose := [weight for weight in ledger.with_bits(route.fed) if not weight.owners]:
