@@ -4,10 +4,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from cycletrain.doctor.context import Doctor
     from cycletrain.doctor.findings import Finding
     from cycletrain.doctor.functions.check import check_function
     from cycletrain.doctor.lightning import DoctorCallback
-    from cycletrain.doctor.session import Doctor
     from cycletrain.engine.lightning import lightning_updater
     from cycletrain.engine.updater import StepReport, Updater
 
@@ -24,7 +24,7 @@ __all__ = [
 
 # Resolved on first use, so that `cycletrain --help` needs no torch, and `Updater` no Lightning.
 _HOMES = {
-    "Doctor": "cycletrain.doctor.session",
+    "Doctor": "cycletrain.doctor.context",
     "DoctorCallback": "cycletrain.doctor.lightning",
     "Finding": "cycletrain.doctor.findings",
     "check_function": "cycletrain.doctor.functions.check",

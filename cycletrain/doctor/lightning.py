@@ -5,8 +5,8 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from cycletrain.doctor.context import Doctor
 from cycletrain.doctor.findings import Finding
-from cycletrain.doctor.session import Doctor
 
 
 class DoctorCallback(Callback):

@@ -6,8 +6,8 @@ import traceback
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from cycletrain.doctor.context import Doctor
 from cycletrain.doctor.report import Report
-from cycletrain.doctor.session import Doctor
 from cycletrain.doctor.watcher import Enough
 
 _OURS = Path(__file__).parent
