@@ -101,9 +101,7 @@ class Ledger:
                 backward.fed |= weight.bit
         grads = ((weight, grad_of(weight)) for weight in self.weights)
         self._by_grad_address = {address(grad): weight for weight, grad in grads if grad is not None}
-        route = self.routes.setdefault(backward.stack, Route())
-        route.calls += 1
-        route.fed |= backward.fed
+        self.routes.setdefault(backward.stack, Route()).fed |= backward.fed
 
     def begin_step(self, optimizer: Optimizer, *, applied: bool) -> Step:
         owner = self.owner(optimizer)

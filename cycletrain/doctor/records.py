@@ -163,6 +163,5 @@ class Step:
 class Route:
     """What became of the gradients of the backwards from one call stack."""
 
-    calls: int = 0
     fed: int = 0
     used: Counter[Owner] = field(default_factory=Counter)

@@ -35,8 +35,6 @@ class Unoptimised(Check):
                     self._unplaced.append(backward)
 
     def step(self, step: Step) -> None:
-        if self._unplaced:
-            self.ledger.learn_names()
         while self._unplaced:
             self._next_owner[self._unplaced.pop()] = step.owner
 
