@@ -1,5 +1,5 @@
 # @package _global_
-# The best x4 luma model that two CPU cores can make from T91 in ten minutes. See docs/speed.md.
+# An x4 luma model from T91, in under ten minutes on two CPU cores. See docs/speed.md.
 defaults:
   - override /recipe: supervised
 

@@ -32,7 +32,7 @@ _STEPS_BEFORE_CAPTURE = 3
 _FEWEST_STEPS_TO_COMPILE = 500
 # Low enough that a trial in fp16 does not overflow, as a run's first steps may.
 _TRIAL_LOSS_SCALE = 1024.0
-# How many steps in a row may overflow before a fast way is given up as uncheckable.
+# How often one variant's checks may be put off by an overflow before they are given up.
 _MOST_WAITS = 5
 
 
