@@ -3,9 +3,38 @@
 There is no generator state to save, and any slice of a batch can be drawn alone.
 """
 
+import math
+import zlib
+from dataclasses import dataclass, replace
+
+import torch
 from torch import Tensor
 
 _GOLDEN = 0x9E3779B97F4A7C15 - 2**64
+
+
+@dataclass(frozen=True)
+class Draws:
+    """Each method returns one row per sample, in fp32. A name always gives the same numbers."""
+
+    seed: int
+    step: int | Tensor
+    places: Tensor
+    scope: str = ""
+
+    def within(self, scope: str) -> "Draws":
+        """Draws whose names are independent of the same names elsewhere."""
+        return replace(self, scope=f"{self.scope}{scope}/")
+
+    def uniform(self, name: str, *shape: int) -> Tensor:
+        """Strictly between 0 and 1."""
+        seed = self.seed + (zlib.crc32((self.scope + name).encode()) >> 1 << 32)
+        elements = torch.arange(1, math.prod(shape) + 1, device=self.places.device)
+        bits = _mix(draw(seed, self.step, self.places)[:, None] + elements * _GOLDEN)
+        return ((_shift_right(bits, 41).float() + 0.5) / 2**23).view(len(self.places), *shape)
+
+    def normal(self, name: str, *shape: int) -> Tensor:
+        return (2 * self.uniform(name, *shape) - 1).erfinv() * math.sqrt(2)
 
 
 def draw(seed: int, step: int | Tensor, places: Tensor) -> Tensor:
