@@ -3,12 +3,16 @@ defaults:
   - _self_
   - generator: small
   - degenerator: conv
+  - critic: null  # the recipes that have one choose it, and its objective
+  - gan: null
+  - degradation: null  # null: LR is supplied, or made by bicubic
   - recipe: cycle
   - experiment: null
 
 data:
   hr: null  # null: the demo photos
   lr: null  # null: made from HR by bicubic
+  extra_hr: null  # HR that has no LR, for recipe=few_pairs
   val_hr: null  # null: a few training images are held out
   val_lr: null
   flip: auto  # flips and quarter turns; auto: only when LR is made here
@@ -51,6 +55,7 @@ max_norm: 0.1  # limit on each network's gradient norm; null: no clipping
 ema_decay: null  # of the generator's moving average, such as 0.999; null: none
 
 log_every: 25  # steps
+gradients_every: 500  # each term's gradient norm, and the cosines between them; null: never
 validate_every: 500
 checkpoint_every: 500
 

@@ -26,7 +26,7 @@ from cycletrain.cli.main import main as cycletrain
 from cycletrain.data.augment import bicubic_variants
 from cycletrain.data.demo import TRAINING, demo_pairs
 from cycletrain.data.patches import PatchSampler
-from cycletrain.engine.capture import cuda_graph
+from cycletrain.engine.capture import CudaGraphs
 from cycletrain.evaluation.protocol import best_device
 from cycletrain.images.pixels import CHANNELS, Color
 from cycletrain.networks import EDSR, RRDB, Compact, ConvDegenerator
@@ -173,7 +173,7 @@ def _batches(job: Job) -> Iterator[Pair]:
     sampler = PatchSampler(
         variants, color=job.workload.color, flip=True, invert=False, seed=0, device=DEVICE, **sizes
     )
-    return itertools.cycle([sampler.batch(step) for step in range(2)])
+    return itertools.cycle([Pair(*sampler.batch(step)) for step in range(2)])
 
 
 def _plain_networks(job: Job) -> tuple[nn.Module, nn.Module]:
@@ -253,7 +253,7 @@ def _floor(job: Job) -> Step:
         for function, arguments in seen.calls:
             function(*arguments)
 
-    return cuda_graph(step) if GPU else step
+    return CudaGraphs()(step) if GPU else step
 
 
 def _import_basicsr() -> Any:

@@ -13,7 +13,8 @@ from cycletrain.runs.compose import CONF_DIR, default_config
 from cycletrain.runs.keys import Config, leaves
 from cycletrain.runs.settings import unknown_key
 
-_PATH_KEYS = ("data.hr", "data.lr", "data.val_hr", "data.val_lr", "run_dir", "resume", "init_from")
+_FOLDER_KEYS = ("data.hr", "data.lr", "data.extra_hr", "data.val_hr", "data.val_lr")
+_PATH_KEYS = (*_FOLDER_KEYS, "run_dir", "resume", "init_from")
 
 
 def quote_paths(overrides: list[str], *, sweep: bool) -> list[str]:
@@ -37,7 +38,7 @@ def starts_from_saved(overrides: list[str]) -> bool:
 
 def allow_saved_keys(overrides: list[str]) -> list[str]:
     """A saved network has keys that the default one lacks. They are checked once it has been read."""
-    nested = r"(generator|degenerator|recipe|losses|optim)\.[\w.]+="
+    nested = r"(generator|degenerator|noise|critic|degradation|recipe|losses|optim)\.[\w.]+="
     return [f"++{override}" if re.match(nested, override) else override for override in overrides]
 
 

@@ -7,13 +7,17 @@ _EXAMPLES = """\
 examples:
   cycletrain train data.hr=photos scale=2 color=rgb
   cycletrain train data.hr=hr data.lr=lr generator=edsr recipe=dual steps=20000
+  cycletrain train recipe=few_pairs data.hr=hr data.lr=lr data.extra_hr=photos
   cycletrain train resume=runs/2026-01-31_12-00-00
   cycletrain train -m seed=0,1,2
 
 groups:
-  recipe       cycle, supervised, dual
+  recipe       cycle, supervised, dual, few_pairs, unpaired, adversarial
   generator    small, compact, edsr, rrdb
-  degenerator  conv, linear
+  degenerator  conv, linear, linear_wide, blur
+  critic       patch, unet, texture
+  gan          non_saturating, hinge, least_squares, relativistic, wgan_gp
+  degradation  classic, realesrgan
   experiment   speedrun_cpu, speedrun_gpu, or your own files through --config-dir
 
 `cycletrain train --cfg job` prints every key with its value."""

@@ -1,10 +1,10 @@
-"""The zoomed and turned versions of a training pair. Flips need no copy, and happen when sampling."""
+"""The zoomed and turned versions of a training image. Flips need no copy, and happen when sampling."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from cycletrain.data.folders import bicubic_pair
-from cycletrain.images.pixels import ImagePair, Pixels
+from cycletrain.images.pixels import ImagePair, Pixels, crop_to_multiple
 from cycletrain.images.resize import bicubic_down, zoom
 
 _SMALL_SET_ZOOMS = (1.0, 0.9, 0.8, 0.7, 0.6, 0.5)
@@ -13,14 +13,19 @@ _SMALL_SET_PIXELS = 50_000_000
 
 @dataclass(frozen=True)
 class Variant:
-    pair: ImagePair
-    turned_lr: Pixels | None
-    """The LR of the transposed HR, if patches are to be transposed too."""
+    """A pair, or an image that has no partner."""
+
+    lr: Pixels | None
+    hr: Pixels | None
+    turn: bool
+    """Whether patches are to be transposed too."""
+    turned_lr: Pixels | None = None
+    """The LR of the transposed HR, where that is not the transposed LR."""
 
 
-def automatic_zooms(pairs: Sequence[ImagePair]) -> tuple[float, ...]:
+def automatic_zooms(images: Iterable[Pixels]) -> tuple[float, ...]:
     """Zooms take 3.55 times the memory, and are worth it only where images are few."""
-    pixels = sum(pair.hr.shape[0] * pair.hr.shape[1] for pair in pairs)
+    pixels = sum(image.shape[0] * image.shape[1] for image in images)
     return _SMALL_SET_ZOOMS if pixels <= _SMALL_SET_PIXELS else (1.0,)
 
 
@@ -32,9 +37,18 @@ def bicubic_variants(
         for factor in zooms:
             pair = original if factor == 1 else bicubic_pair(original.name, zoom(original.hr, factor), scale)
             if pair.hr.size:
-                yield Variant(pair, bicubic_down(pair.hr.swapaxes(0, 1), scale) if turn else None)
+                turned_lr = bicubic_down(pair.hr.swapaxes(0, 1), scale) if turn else None
+                yield Variant(pair.lr, pair.hr, turn, turned_lr)
 
 
 def supplied_variants(pairs: Sequence[ImagePair], turn: bool) -> Iterator[Variant]:
-    for pair in pairs:
-        yield Variant(pair, pair.lr.swapaxes(0, 1) if turn else None)
+    return (Variant(pair.lr, pair.hr, turn) for pair in pairs)
+
+
+def hr_variants(
+    images: Iterable[Pixels], scale: int, zooms: Sequence[float], turn: bool
+) -> Iterator[Variant]:
+    """For HR that is degraded patch by patch."""
+    for image in images:
+        for factor in zooms:
+            yield Variant(None, crop_to_multiple(zoom(image, factor), scale), turn)

@@ -2,8 +2,10 @@
 
 import re
 import unicodedata
+from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import TypeVar
 
 from tqdm import tqdm
 
@@ -14,6 +16,7 @@ from cycletrain.images.resize import bicubic_down
 
 # DIV2K names the LR of 0001.png 0001x4.png.
 _SCALE_SUFFIX = re.compile(r"(?P<stem>.+?)_?[xX](?P<scale>\d)")
+_Loaded = TypeVar("_Loaded")
 
 
 def read_pairs(hr_dir: Path, lr_dir: Path | None, scale: int) -> tuple[list[ImagePair], list[str]]:
@@ -30,14 +33,35 @@ def read_pairs(hr_dir: Path, lr_dir: Path | None, scale: int) -> tuple[list[Imag
     def load(name: str) -> tuple[ImagePair | None, list[str]]:
         return _read_pair(name, hr_files[name], partners.get(name), scale)
 
-    pairs = []
+    pairs = _load_all(load, hr_files, problems)
+    return [pair for name, pair in pairs.items() if lr_dir is None or name in partners], problems
+
+
+def read_images(folder: Path) -> tuple[dict[str, Pixels], list[str]]:
+    """The sound images by stem, and every problem found."""
+    problems: list[str] = []
+    files = _list_images(folder, problems)
+
+    def load(name: str) -> tuple[Pixels | None, list[str]]:
+        try:
+            return narrow(read_image(files[name])), []
+        except Refusal as refusal:
+            return None, [str(refusal)]
+
+    return _load_all(load, files, problems), problems
+
+
+def _load_all(
+    load: Callable[[str], tuple[_Loaded | None, list[str]]], names: Collection[str], problems: list[str]
+) -> dict[str, _Loaded]:
+    loaded = {}
     with ThreadPoolExecutor(4) as pool:
-        loading = pool.map(load, hr_files)
-        for pair, faults in tqdm(loading, "Reading", len(hr_files), leave=False, delay=2, disable=None):
+        loading = tqdm(pool.map(load, names), "Reading", len(names), leave=False, delay=2, disable=None)
+        for name, (result, faults) in zip(names, loading, strict=True):
             problems += faults
-            if pair is not None and (lr_dir is None or pair.name in partners):
-                pairs.append(pair)
-    return pairs, problems
+            if result is not None:
+                loaded[name] = result
+    return loaded
 
 
 def bicubic_pair(name: str, hr: Pixels, scale: int) -> ImagePair:

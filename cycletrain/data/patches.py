@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -16,15 +17,13 @@ from cycletrain.images.pixels import CHANNELS, Color, Pixels, standard_layout, t
 logger = logging.getLogger(__name__)
 
 
-class Pair(NamedTuple):
-    """A batch: N x C x H x W values from 0 to 1."""
-
-    lr: Tensor
-    hr: Tensor
-
-
 class PatchSampler:
-    """Every crop of every variant is equally likely, so a large image is seen more often than a small one."""
+    """Every crop of every variant is equally likely, so a large image is seen more often than a small one.
+
+    A batch has a tensor for each side that the variants have, LR before HR. HR crops are wider by `margin` LR
+    pixels all round, and repeat the image's edge where they pass it. Samplers of one seed draw independently
+    if their `stream`s differ.
+    """
 
     def __init__(
         self,
@@ -38,20 +37,29 @@ class PatchSampler:
         seed: int,
         device: torch.device,
         invert: bool = False,
+        margin: int = 0,
+        stream: int = 0,
     ) -> None:
-        self._scale, self._patch_size, self._seed = scale, patch_size, seed
+        self._patch_size, self._seed = patch_size, seed + (stream << 32)
         self._flip, self._invert = flip, invert
         pool = _Pool(color)
-        # One row per view of an image: where its LR and its HR lie in the pool, and its number of crops.
+        # One row per view of an image: where each side lies in the pool, then its crops across and in all.
         views: list[tuple[int, ...]] = []
         for variant in variants:
-            down, across = (side - patch_size + 1 for side in variant.pair.lr.shape[:2])
+            given = {_Side(1, 0): variant.lr, _Side(scale, margin * scale): variant.hr}
+            images = {side: image for side, image in given.items() if image is not None}
+            self._sides = list(images)
+            first = self._sides[0]
+            down, across = (size // first.unit - patch_size + 1 for size in images[first].shape[:2])
             if min(down, across) < 1:
                 continue
-            hr = pool.add(variant.pair.hr)
-            views.append((*pool.add(variant.pair.lr), *hr, across, down * across))
-            if variant.turned_lr is not None:
-                views.append((*pool.add(variant.turned_lr), *hr.transposed(), down, down * across))
+            layouts = [pool.add(image) for image in images.values()]
+            views.append((*chain(*layouts), across, down * across))
+            if variant.turn:
+                layouts = [layout.transposed() for layout in layouts]
+                if variant.turned_lr is not None:
+                    layouts[0] = pool.add(variant.turned_lr)
+                views.append((*chain(*layouts), down, down * across))
         if not views:
             raise Refusal(f"No zoomed image holds a patch of {patch_size} LR pixels. Add 1 to data.zooms.")
 
@@ -73,34 +81,37 @@ class PatchSampler:
             for staged, images in zip(self._staged, self._sample(), strict=True):
                 staged.copy_(images)
 
-    def current(self) -> Pair:
+    def current(self) -> list[Tensor]:
         """By the same operations on the same tensors at every step, so that a graph can hold them."""
         return self._sample() if self._staged is None else self._staged
 
-    def batch(self, step: int) -> Pair:
+    def batch(self, step: int) -> list[Tensor]:
         self.seek(step)
         return self.current()
 
-    def _sample(self) -> Pair:
+    def _sample(self) -> list[Tensor]:
         bits = draw(self._seed, self._step, self._places)
         crop = (bits >> 2) % self._crops
         index = torch.searchsorted(self._ends, crop, right=True)
         view = self._views[index]
         # Counted back from the view's last crop, which saves looking up its first.
-        within, across = self._ends[index] - 1 - crop, view[:, 6]
+        within, across = self._ends[index] - 1 - crop, view[:, -2]
         corner = torch.stack([within // across, within % across], dim=1)
         flips = (torch.stack([bits, bits >> 1], dim=1) & int(self._flip)).bool()
-        lr = self._gather(view[:, 0:3], corner, flips, self._patch_size)
-        hr = self._gather(view[:, 3:6], corner * self._scale, flips, self._patch_size * self._scale)
+        layouts = view[:, :-2].chunk(len(self._sides), dim=1)
+        batch = [self._gather(*each, corner, flips) for each in zip(self._sides, layouts, strict=True)]
         if not self._invert:
-            return Pair(lr, hr)
+            return batch
         negative = (bits >> 62).bool().to(self._device)[:, None, None, None]
-        return Pair(*(standard_layout(torch.where(negative, 1 - images, images)) for images in (lr, hr)))
+        return [standard_layout(torch.where(negative, 1 - images, images)) for images in batch]
 
-    def _gather(self, layout: Tensor, corner: Tensor, flips: Tensor, size: int) -> Tensor:
-        ramp = torch.arange(size, device=corner.device)
-        offsets = corner[..., None] + torch.where(flips[..., None], size - 1 - ramp, ramp)
-        rows, columns = (offsets * layout[:, 1:, None]).unbind(1)
+    def _gather(self, side: "_Side", layout: Tensor, corner: Tensor, flips: Tensor) -> Tensor:
+        size = self._patch_size * side.unit
+        ramp = torch.arange(-side.margin, size + side.margin, device=corner.device)
+        offsets = corner[..., None] * side.unit + torch.where(flips[..., None], size - 1 - ramp, ramp)
+        if side.margin:
+            offsets = offsets.clamp(min=0).minimum(layout[:, 3:, None] - 1)
+        rows, columns = (offsets * layout[:, 1:3, None]).unbind(1)
         index = (layout[:, :1] + rows)[:, :, None] + columns[:, None, :]
         crops = self._pixels.index_select(0, index.flatten()).to(self._device)
         crops = standard_layout(crops.view(*index.shape, -1).permute(0, 3, 1, 2))
@@ -109,13 +120,21 @@ class PatchSampler:
         return (crops.int() & 0xFFFF) / 65535
 
 
+class _Side(NamedTuple):
+    unit: int
+    """Its pixels per LR pixel."""
+    margin: int
+
+
 class _Layout(NamedTuple):
     start: int
     row_stride: int
     column_stride: int
+    height: int
+    width: int
 
     def transposed(self) -> "_Layout":
-        return _Layout(self.start, self.column_stride, self.row_stride)
+        return _Layout(self.start, self.column_stride, self.row_stride, self.width, self.height)
 
 
 class _Pool:
@@ -129,7 +148,7 @@ class _Pool:
     def add(self, pixels: Pixels) -> _Layout:
         if self._color == "luma":
             pixels = (to_tensor(pixels, "luma")[0, 0, :, :, None] * 65535).round().numpy().astype(np.uint16)
-        layout = _Layout(self._length, pixels.shape[1], 1)
+        layout = _Layout(self._length, pixels.shape[1], 1, pixels.shape[0], pixels.shape[1])
         self._pieces.append(pixels)
         self._length += pixels.shape[0] * pixels.shape[1]
         return layout

@@ -13,21 +13,26 @@ from cycletrain.engine.trial import Declined
 Step = Callable[[], None]
 
 
-def cuda_graph(step: Step) -> Step:
-    """Record `step`, and return what replays it. The step also runs once, which the caller must undo."""
-    stream = torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    # Libraries set up their workspaces per stream. A wait is also far safer to meet here than in the
-    # capture, whose failure can leave the random generator unusable.
-    try:
-        with torch.cuda.stream(stream), _refusing_waits():
+class CudaGraphs:
+    """Records steps that never run at the same time and keep no results, so that they can share memory."""
+
+    def __init__(self) -> None:
+        self._stream, self._pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
+
+    def __call__(self, step: Step) -> Step:
+        """Record `step`, and return what replays it. The step also runs once, which the caller must undo."""
+        self._stream.wait_stream(torch.cuda.current_stream())
+        # Libraries set up their workspaces per stream. A wait is also far safer to meet here than in the
+        # capture, whose failure can leave the random generator unusable.
+        try:
+            with torch.cuda.stream(self._stream), _refusing_waits():
+                step()
+        finally:
+            torch.cuda.synchronize()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, self._pool, self._stream):
             step()
-    finally:
-        torch.cuda.synchronize()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=stream):
-        step()
-    return graph.replay
+        return graph.replay
 
 
 def put_rates_on_device(optimizers: dict[str, Optimizer], device: torch.device) -> None:

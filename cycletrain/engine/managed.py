@@ -10,6 +10,7 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from cycletrain.engine import internals
+from cycletrain.engine.meter import GradientMeter
 from cycletrain.engine.updater import StepReport, Updater
 
 Gradients: TypeAlias = dict[str, list[Tensor | None]]
@@ -30,9 +31,19 @@ class ManagedUpdater(Updater):
         super().__init__(optimizers, scaler=scaler, max_norm=max_norm)
         self._after_step = after_step
         self._instead_of_step: Callable[[], None] | None = None
+        self.meter: GradientMeter | None = None
+
+    def backward(self, loss: Tensor, *owners: str, retain_graph: bool = False) -> None:
+        if self.meter is not None:
+            self.meter.measure(loss, owners)
+        super().backward(loss, *owners, retain_graph=retain_graph)
 
     def step(self) -> StepReport:
+        if self.meter is not None:
+            self.meter.report()
         if self._instead_of_step is not None:
+            # As a real step does, so that a backward through an earlier forward fails here too.
+            torch.autograd.graph.increment_version([p for o in self._pending for p in self._parameters(o)])
             self._instead_of_step()
             return None  # type: ignore[return-value]  # A step that reads its report fails, and is not traced.
         report = super().step()

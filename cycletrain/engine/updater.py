@@ -214,7 +214,7 @@ def _without_autocast(tensor: Tensor) -> Iterator[None]:
 def _describe_call(method: str, owners: tuple[str, ...]) -> str:
     """Name the Updater call in progress, at its place in the caller's file."""
     frame = inspect.currentframe()
-    while frame is not None and frame.f_code.co_filename == __file__:
+    while frame is not None and frame.f_globals.get("__package__") == __package__:
         frame = frame.f_back
     place = f" at {frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
     return f"{method}({', '.join(map(repr, owners))}){place}"

@@ -75,19 +75,19 @@ def best_device() -> torch.device:
 def network_output(network: nn.Module, pixels: Pixels | Tensor, color: Color) -> Tensor:
     """The whole image through the network in fp32, on the network's device."""
     image = pixels if isinstance(pixels, Tensor) else to_tensor(pixels, color)
-    device = next(network.parameters(), image).device
-    with _inference(network, device):
+    with inference(network) as device:
         return network(image.to(device, torch.float32))
 
 
 @contextmanager
-def _inference(network: nn.Module, device: torch.device) -> Iterator[None]:
+def inference(network: nn.Module) -> Iterator[torch.device]:
+    device = next(network.parameters(), torch.empty(0)).device
     # Each module gets its own mode back, because a network may keep part of itself frozen.
     modes = [(module, module.training) for module in network.modules()]
     network.eval()
     try:
         with torch.no_grad(), torch.autocast(device.type, enabled=False):
-            yield
+            yield device
     finally:
         for module, training in modes:
             module.training = training

@@ -1,12 +1,11 @@
 """A picture that shows what the networks make of one image."""
 
-import torch
 import torch.nn.functional as F
 from PIL import Image, ImageDraw
 from torch import Tensor
 
 from cycletrain.evaluation.protocol import bicubic_output
-from cycletrain.images.pixels import Color, ImagePair, luma, round_to_8_bits, to_tensor
+from cycletrain.images.pixels import Color, ImagePair, luma, to_pixels, to_tensor
 
 _SIDE = 192
 _GAP = 4
@@ -30,9 +29,8 @@ def sample_strip(pair: ImagePair, output: Tensor, degraded: Tensor | None, color
     top, left = (height - rows) // 2, (width - columns) // 2
     strip = Image.new("RGB", (len(shown) * (columns + _GAP) - _GAP, rows + _LABEL_HEIGHT), "white")
     for place, (label, image) in enumerate(shown.items()):
-        crop = F.interpolate(image, (height, width))[0, :, top : top + rows, left : left + columns]
-        levels = (round_to_8_bits(crop.nan_to_num()) * 255).round().to("cpu", torch.uint8)
+        crop = F.interpolate(image, (height, width))[..., top : top + rows, left : left + columns]
         x = place * (columns + _GAP)
-        strip.paste(Image.fromarray(levels.expand(3, -1, -1).permute(1, 2, 0).numpy()), (x, _LABEL_HEIGHT))
+        strip.paste(Image.fromarray(to_pixels(crop.expand(-1, 3, -1, -1))), (x, _LABEL_HEIGHT))
         ImageDraw.Draw(strip).text((x + 2, 3), label, fill="black")
     return strip

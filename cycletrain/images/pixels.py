@@ -24,6 +24,12 @@ class ImagePair:
     hr: Pixels
 
 
+@dataclass(frozen=True)
+class NamedImage:
+    name: str
+    pixels: Pixels
+
+
 def peak(pixels: Pixels) -> int:
     return int(np.iinfo(pixels.dtype).max)
 
@@ -44,6 +50,11 @@ def crop_to_multiple(pixels: Pixels, scale: int) -> Pixels:
     return pixels[: height - height % scale, : width - width % scale]
 
 
+def trim(images: Tensor, margin: int) -> Tensor:
+    height, width = images.shape[-2:]
+    return standard_layout(images[..., margin : height - margin, margin : width - margin])
+
+
 def luma(image: Tensor) -> Tensor:
     """MATLAB's studio-range Y, divided by 255, of N x 3 (or grey N x 1) x H x W values from 0 to 1.
 
@@ -51,6 +62,11 @@ def luma(image: Tensor) -> Tensor:
     """
     red, green, blue = image.expand(-1, 3, -1, -1).split(1, dim=1)
     return (16 + 65.481 * red + 128.553 * green + 24.966 * blue) / 255
+
+
+def with_luma(rgb: Tensor, wanted: Tensor) -> Tensor:
+    """The image that has this luma and the chroma of `rgb`. Adding grey changes luma alone."""
+    return rgb + (wanted - luma(rgb)) * (255 / 219)
 
 
 def standard_layout(images: Tensor) -> Tensor:
@@ -63,6 +79,12 @@ def to_tensor(pixels: Pixels, color: Color, dtype: torch.dtype = torch.float32) 
     """1 x C x H x W values from 0 to 1."""
     image = torch.from_numpy(pixels.copy()).to(dtype).div_(peak(pixels)).permute(2, 0, 1)[None]
     return standard_layout(luma(image) if color == "luma" else image.expand(-1, 3, -1, -1))
+
+
+def to_pixels(image: Tensor) -> Pixels:
+    """The 8-bit pixels of a 1 x C x H x W image."""
+    levels = (round_to_8_bits(image[0].nan_to_num()) * 255).round()
+    return levels.to("cpu", torch.uint8).permute(1, 2, 0).numpy()
 
 
 def round_to_8_bits(image: Tensor) -> Tensor:

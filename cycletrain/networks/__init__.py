@@ -1,9 +1,23 @@
-"""Generators and degenerators. Each maps N x C x H x W values from 0 to 1 to the same at another size."""
+"""Generators, degenerators, critics and noise. Images are N x C x H x W values from 0 to 1."""
 
+from cycletrain.networks.blur import BlurDegenerator
 from cycletrain.networks.compact import Compact
 from cycletrain.networks.conv import ConvDegenerator
+from cycletrain.networks.critics import PatchCritic, TextureCritic, UNetCritic
 from cycletrain.networks.edsr import EDSR
 from cycletrain.networks.linear import LinearDegenerator
+from cycletrain.networks.noise import SensorNoise
 from cycletrain.networks.rrdb import RRDB
 
-__all__ = ["EDSR", "RRDB", "Compact", "ConvDegenerator", "LinearDegenerator"]
+__all__ = [
+    "EDSR",
+    "RRDB",
+    "BlurDegenerator",
+    "Compact",
+    "ConvDegenerator",
+    "LinearDegenerator",
+    "PatchCritic",
+    "SensorNoise",
+    "TextureCritic",
+    "UNetCritic",
+]

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cycletrain.errors import require_counts
+from cycletrain.networks.layers import blur_and_shrink
 
 
 class LinearDegenerator(nn.Module):
@@ -18,8 +19,8 @@ class LinearDegenerator(nn.Module):
         super().__init__()
         require_counts(channels=channels, scale=scale)
         require_counts(0, reach=reach)
-        self.channels, self.scale, self.margin = channels, scale, reach * scale
-        self.weight = nn.Parameter(F.pad(torch.ones(scale, scale), [self.margin] * 4))
+        self.scale = scale
+        self.weight = nn.Parameter(F.pad(torch.ones(scale, scale), [reach * scale] * 4))
 
     @property
     def kernel(self) -> Tensor:
@@ -29,8 +30,4 @@ class LinearDegenerator(nn.Module):
         return taps + (1 - taps.sum()) / taps.numel()
 
     def forward(self, hr: Tensor) -> Tensor:
-        # There is no skip connection to carry the image, so bf16 would round it by up to a grey level.
-        with torch.autocast(hr.device.type, enabled=False):
-            padded = F.pad(hr.to(self.weight.dtype), [self.margin] * 4, mode="replicate")
-            kernel = self.kernel.expand(self.channels, 1, -1, -1)
-            return F.conv2d(padded, kernel, stride=self.scale, groups=self.channels)
+        return blur_and_shrink(hr, self.kernel, self.scale)

@@ -2,14 +2,15 @@
 
 import logging
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal, TypeVar
 
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from cycletrain.data.patches import Pair
+from cycletrain.data.batches import Pair, Triple
+from cycletrain.data.draws import Draws
 from cycletrain.engine.average import MovingAverage
 from cycletrain.engine.lightning import join_trainer
 from cycletrain.engine.loading import adapt_loaded_state
@@ -18,12 +19,15 @@ from cycletrain.engine.tally import Tally
 from cycletrain.engine.updater import StepReport
 from cycletrain.images.similarity import psnr, ssim
 from cycletrain.losses import SSIMLoss
-from cycletrain.recipes.learner import Learner
+from cycletrain.recipes.learner import Learner, Term
 
 logger = logging.getLogger(__name__)
 
 RECONSTRUCTION = "reconstruction"
 LOGGED_PER_NETWORK = ("loss", "ssim", "psnr", "learning_rate", "grad_norm")
+LOGGED_PER_ROLE = {"noise": ("sigma",), "critic": ("real_score", "fake_score", "accuracy", "spread")}
+
+Batch = TypeVar("Batch", Pair, Triple)
 
 
 class Recipe(LightningModule):
@@ -31,12 +35,20 @@ class Recipe(LightningModule):
 
     comparisons: ClassVar[Mapping[str, tuple[str, ...]]]
     """For each network that learns, the names under which the step hands pairs of images to `total`."""
+    data: ClassVar[Literal["pairs", "few_pairs", "unpaired"]] = "pairs"
+    """What the folders hold. Anything but pairs comes as a `Triple`."""
+    critic_sees: ClassVar[Literal["lr", "hr"]] = "hr"
+    margin = 0
+    """LR pixels around each HR patch of a `Triple`."""
 
     generator: nn.Module
     degenerator: nn.Module
+    critic: nn.Module
+    noise: nn.Module
     updater: ManagedUpdater
     skipped_steps: Tensor
     _batch_skipped: Tensor
+    _step: Tensor
 
     def __init__(self) -> None:
         super().__init__()
@@ -44,10 +56,11 @@ class Recipe(LightningModule):
         self.tally = Tally()
         self.term_hook: Callable[[str, str, Tensor], None] | None = None
         """Sees each network's name, term's name and weighted value while its graph is whole."""
-        self._share = 1.0
+        self._share, self._first_place = 1.0, 0
         self._dead_terms: set[str] = set()
         self.register_buffer("skipped_steps", torch.zeros((), dtype=torch.int64))
         self.register_buffer("_batch_skipped", torch.zeros((), dtype=torch.bool), persistent=False)
+        self.register_buffer("_step", torch.zeros((), dtype=torch.int64), persistent=False)
 
     def assemble(
         self,
@@ -66,22 +79,42 @@ class Recipe(LightningModule):
         self.average = MovingAverage(self.generator, ema_decay) if ema_decay else None
         self._accumulate, self._max_norm, self._seed = accumulate, max_norm, seed
 
-    def parts(self, batch: Pair) -> Iterator[Pair]:
+    def parts(self, batch: Batch) -> Iterator[Batch]:
         """The micro-batches of `batch`. While they are being served, `total` divides by their number."""
         self._share = 1 / self._accumulate
         try:
-            yield from map(Pair, batch.lr.chunk(self._accumulate), batch.hr.chunk(self._accumulate))
+            for part in zip(*(images.chunk(self._accumulate) for images in batch), strict=True):
+                yield type(batch)(*part) if isinstance(batch, Triple) else Pair(*part)
+                self._first_place += len(part[0])
         finally:
-            self._share = 1.0
+            self._share, self._first_place = 1.0, 0
+
+    def once(self, forward: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+        """Lets two phases share a forward pass. Micro-batches repeat it, because they are to save memory."""
+        if self._accumulate > 1:
+            return forward
+        results: list[Tensor] = []
+
+        def shared(images: Tensor) -> Tensor:
+            if not results:
+                results.append(forward(images))
+            return results[0]
+
+        return shared
+
+    def draws(self, part: Tensor) -> Draws:
+        """Random numbers for the samples of the part being served, whichever way the batch is split."""
+        places = torch.arange(self._first_place, self._first_place + len(part), device=part.device)
+        return Draws(self._seed, self._step, places).within("recipe")
 
     def total(self, network: str, **pairs: tuple[Tensor, ...]) -> Tensor:
         """The weighted sum of the network's terms on these (prediction, target) pairs. It logs each term."""
         values: dict[str, Tensor] = {}
         logged: dict[str, Tensor] = {}
         for term in self.learners[network].terms:
-            if term.of in pairs:
+            if pairs.get(term.of) and term.is_due(self.global_step):
                 logged[term.name] = term(*pairs[term.of])
-                values[term.name] = term.weight * logged[term.name]
+                values[term.name] = term.weight * term.every * logged[term.name]
                 if torch.is_grad_enabled() and not values[term.name].requires_grad:
                     self._warn_of_dead_term(f"{network}/{term.name}")
                 if self.term_hook is not None:
@@ -98,6 +131,11 @@ class Recipe(LightningModule):
                     logged["ssim"] = ssim(*pairs[RECONSTRUCTION])
         self.tally.add({f"{network}/{name}": value for name, value in logged.items()})
         return logged["loss"] * self._share
+
+    def terms_of(self, network: str, pair: str) -> list[Term]:
+        """Those that this step will compute on that pair, which need not be made if there is none."""
+        terms = self.learners[network].terms
+        return [term for term in terms if term.of == pair and term.is_due(self.global_step)]
 
     def results(self) -> dict[str, nn.Module]:
         """The networks to score and save: the generator's average stands in for it, if there is one."""
@@ -116,7 +154,9 @@ class Recipe(LightningModule):
                 break
             if "training_step" in vars(cls):
                 return None
-        return self.variant(step)
+        variant = self.variant(step)
+        due = tuple(term.is_due(step) for learner in self.learners.values() for term in learner.terms)
+        return None if variant is None else (variant, due)
 
     def prepare(self, step: int) -> None:
         """Set the learning rates and the random state for the batch that follows `step` finished ones."""
@@ -133,6 +173,7 @@ class Recipe(LightningModule):
         if self.device.type == "cuda":
             torch.cuda.default_generators[self.device.index or 0].manual_seed(seed)
         self._batch_skipped.zero_()
+        self._step.fill_(step)
 
     def configure_optimizers(self) -> list[Optimizer]:
         self.owned_optimizers = {

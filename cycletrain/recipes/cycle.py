@@ -1,6 +1,6 @@
 """Two losses, two backward passes, one graph."""
 
-from cycletrain.data.patches import Pair
+from cycletrain.data.batches import Pair
 from cycletrain.recipes.base import Recipe
 
 

@@ -1,6 +1,6 @@
 """One loss with two owners: dual regression (DRN, Guo et al. 2020)."""
 
-from cycletrain.data.patches import Pair
+from cycletrain.data.batches import Pair
 from cycletrain.recipes.base import Recipe
 
 

@@ -13,9 +13,15 @@ from cycletrain.errors import Refusal
 class Term(nn.Module):
     """One weighted loss. `of` names the pair of images, among those the recipe offers, that it compares."""
 
-    def __init__(self, name: str, loss: Callable[..., Tensor], weight: float, of: str) -> None:
+    def __init__(
+        self, name: str, loss: Callable[..., Tensor], weight: float, of: str, every: int = 1
+    ) -> None:
         super().__init__()
-        self.name, self.loss, self.weight, self.of = name, loss, weight, of
+        self.name, self.loss, self.weight, self.of, self.every = name, loss, weight, of, every
+
+    def is_due(self, step: int) -> bool:
+        """A lazy term is computed at one step in `every`, where it counts `every` times."""
+        return step % self.every == 0
 
     def forward(self, *images: Tensor) -> Tensor:
         """The unweighted value. Other libraries' losses are unsafe in half precision, so all get fp32."""

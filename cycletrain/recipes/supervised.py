@@ -1,6 +1,6 @@
 """One network and one loss: the baseline for every claim."""
 
-from cycletrain.data.patches import Pair
+from cycletrain.data.batches import Pair
 from cycletrain.recipes.base import Recipe
 
 

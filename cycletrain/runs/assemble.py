@@ -1,7 +1,6 @@
 """From settings to a recipe that is ready to train."""
 
 import inspect
-import logging
 import math
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
@@ -11,18 +10,15 @@ from torch import nn
 from torch.optim import Optimizer
 
 from cycletrain.errors import Refusal, nearest
-from cycletrain.evaluation.protocol import network_output
-from cycletrain.images.pixels import CHANNELS
 from cycletrain.images.similarity import SSIM_WINDOW
 from cycletrain.recipes import Recipe
-from cycletrain.recipes.base import LOGGED_PER_NETWORK
+from cycletrain.recipes.base import LOGGED_PER_NETWORK, LOGGED_PER_ROLE
 from cycletrain.recipes.learner import Learner, Term
 from cycletrain.runs.keys import Config
+from cycletrain.runs.networks import make_network
 from cycletrain.runs.settings import OptimSettings, Settings, TermSettings
-from cycletrain.runs.targets import OWN_NETWORKS, build, locate
-from cycletrain.runs.weights import ROLES, SavedNetwork, build_network
-
-logger = logging.getLogger(__name__)
+from cycletrain.runs.targets import build, locate
+from cycletrain.runs.weights import ROLES, SavedNetwork
 
 _FUSED = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
 
@@ -34,22 +30,25 @@ def assemble_recipe(settings: Settings, weights: Mapping[str, SavedNetwork]) -> 
     if not isinstance(recipe, Recipe) or "generator" not in roles or not roles <= set(ROLES):
         raise Refusal(
             f"recipe ({settings.recipe['_target_']}) must be a subclass of cycletrain.recipes.Recipe whose "
-            "comparisons name the generator, and the degenerator if it trains one."
+            "comparisons name the generator, and the degenerator or critic if it trains one."
         )
     _require_room_for_ssim(settings, "degenerator" in roles)
     if weights and not roles & set(weights):
-        raise Refusal(f"{settings.init_from} holds a degenerator, and this recipe trains none.")
-    if "degenerator" not in roles and settings.losses.degenerator:
-        raise Refusal("losses.degenerator has terms, but this recipe trains no degenerator.")
+        raise Refusal(f"{settings.init_from} holds a {next(iter(weights))}, and this recipe trains none.")
+    for role in ROLES:
+        if role not in roles and getattr(settings.losses, role):
+            raise Refusal(f"losses.{role} has terms, but this recipe trains no {role}.")
 
     torch.manual_seed(settings.seed)
     learners = {}
     for role, offered in recipe.comparisons.items():
-        network = _network(settings, role, weights)
-        optim: OptimSettings = getattr(settings.optim, role)
+        network = make_network(settings, role, weights, recipe.critic_sees)
+        optim: OptimSettings | None = getattr(settings.optim, role)
+        if optim is None:
+            raise Refusal(f"This recipe trains a {role}, but the config has no optim.{role}.")
         learners[role] = Learner(
             network,
-            _terms(getattr(settings.losses, role), f"losses.{role}", offered),
+            _terms(getattr(settings.losses, role), role, offered),
             _optimizer_factory(optim, f"optim.{role}", network, fuse=settings.fast),
             _learning_rate(optim, f"optim.{role}.schedule", settings.steps),
         )
@@ -72,48 +71,16 @@ def _require_room_for_ssim(settings: Settings, compares_lr: bool) -> None:
         )
 
 
-def _network(settings: Settings, role: str, weights: Mapping[str, SavedNetwork]) -> nn.Module:
-    saved = weights.get(role)
-    node: Config | None = getattr(settings, role)
-    if node is None:
-        raise Refusal(f"This recipe trains a {role}, but the config has none. Add {role}=conv.")
-    network = build_network(node, role)
-    _require_right_size(network, role, settings)
-    if not any(parameter.requires_grad for parameter in network.parameters()):
-        raise Refusal(f"The {role} ({node['_target_']}) has no parameters to train.")
-    if saved is not None and (role == "generator" or saved.node["_target_"] == node["_target_"]):
-        saved.load_into(network)
-    elif weights:
-        logger.warning("%s holds no %s of this kind, so that starts untrained.", settings.init_from, role)
-    # Convolutions are faster channels-last. Only ours are known to cope with it: `view` does not.
-    if settings.fast and node["_target_"] in OWN_NETWORKS:
-        network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    return network
-
-
-def _require_right_size(network: nn.Module, role: str, settings: Settings) -> None:
-    lr, hr = (
-        (1, CHANNELS[settings.color], side, side)
-        for side in (settings.patch_size, settings.patch_size * settings.scale)
-    )
-    given, wanted = (lr, hr) if role == "generator" else (hr, lr)
-    task = f"with scale={settings.scale} and color={settings.color}, it must turn shape {given} into {wanted}"
-    try:
-        output = network_output(network, torch.full(given, 0.5), settings.color)
-    except Exception as error:
-        raise Refusal(f"The {role} failed on a patch: {task}, but raised {error!r}.") from error
-    found = tuple(output.shape) if isinstance(output, torch.Tensor) else type(output).__name__
-    if found != wanted:
-        raise Refusal(f"The {role} returned {found}, but {task}.")
-
-
-def _terms(settings: Mapping[str, TermSettings], key: str, offered: tuple[str, ...]) -> list[Term]:
+def _terms(settings: Mapping[str, TermSettings], role: str, offered: tuple[str, ...]) -> list[Term]:
+    key, reserved = f"losses.{role}", (*LOGGED_PER_NETWORK, *LOGGED_PER_ROLE.get(role, ()))
+    if settings and not offered:
+        raise Refusal(f"{key} has terms, but in this recipe that network learns from another's loss.")
     terms = []
     for name, term in settings.items():
-        if name in LOGGED_PER_NETWORK or not name.isidentifier():
+        if name in reserved or not name.isidentifier():
             raise Refusal(
                 f"{key}.{name} needs another name: one made of letters, digits and underscores, and not "
-                f"{', '.join(LOGGED_PER_NETWORK)}, which are logged beside the terms."
+                f"{', '.join(reserved)}, which are logged beside the terms."
             )
         if term.of not in offered:
             raise Refusal(
@@ -125,8 +92,10 @@ def _terms(settings: Mapping[str, TermSettings], key: str, offered: tuple[str, .
             loss = build(term.loss, f"{key}.{name}.loss", **_as_function(term.loss, f"{key}.{name}.loss"))
             if not callable(loss):
                 raise Refusal(f"{key}.{name}.loss must be callable, but is {type(loss).__name__}.")
-            terms.append(Term(name, loss, term.weight, term.of))
-    if not terms:
+            terms.append(Term(name, loss, term.weight, term.of, term.every))
+    if terms and all(term.every > 1 for term in terms):
+        raise Refusal(f"{key} needs a term with every=1, or most steps would have no loss.")
+    if offered and not terms:
         raise Refusal(f"{key} has no term with a weight above 0, so that network would learn nothing.")
     return terms
 

@@ -1,121 +1,164 @@
-"""From the `data` settings to training patches and validation images."""
+"""From the `data` settings to training batches and validation images."""
 
 import hashlib
 import logging
-from dataclasses import dataclass
-from itertools import zip_longest
-from pathlib import Path
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
-from cycletrain.data import demo
-from cycletrain.data.augment import automatic_zooms, bicubic_variants, supplied_variants
-from cycletrain.data.folders import read_pairs
+from cycletrain.data.augment import Variant, automatic_zooms, bicubic_variants, hr_variants, supplied_variants
+from cycletrain.data.batches import Batches, Degradation, DegradingSampler, Sampler
+from cycletrain.data.draws import Draws
 from cycletrain.data.patches import PatchSampler
-from cycletrain.errors import Refusal, refuse_all
-from cycletrain.evaluation.protocol import at_8_bits, can_score, size_problems
-from cycletrain.images.pixels import ImagePair
-from cycletrain.runs.settings import Settings, as_list
+from cycletrain.errors import Refusal
+from cycletrain.evaluation.protocol import at_8_bits
+from cycletrain.images.pixels import ImagePair, Pixels, to_pixels, to_tensor
+from cycletrain.recipes import Recipe
+from cycletrain.runs.settings import Settings
+from cycletrain.runs.sources import Sources, read_sources
+from cycletrain.runs.targets import build
 
 logger = logging.getLogger(__name__)
-
-_MOST_HELD_OUT = 5
 
 
 @dataclass(frozen=True)
 class Dataset:
-    sampler: PatchSampler
+    batches: Batches
     validation: list[ImagePair]
-    training_count: int
+    learned_validation: bool
+    """There is no real LR to validate on, so the run's own degenerator is to make it."""
+    description: str
     digest: str
     """Of the training images' names and sizes. Not of their pixels, which a new JPEG decoder may change."""
 
 
-def load_dataset(settings: Settings, device: torch.device) -> Dataset:
-    data, scale = settings.data, settings.scale
-    training, validation = _read(settings)
-    training = _large_enough(training, settings)
-    bicubic_validation = (data.val_lr if data.val_hr else data.lr) is None
-    if not validation:
-        training, validation = _hold_out(training, scale)
-    elif data.lr and bicubic_validation:
-        logger.warning("data.lr is set but data.val_lr is not, so validation scores bicubic LR, not yours.")
-
-    flip = data.lr is None if data.flip == "auto" else data.flip
-    if data.lr is None:
-        zooms = automatic_zooms(training) if data.zooms == "auto" else data.zooms
-        variants = bicubic_variants(training, scale, zooms, turn=flip)
-    else:
-        variants = supplied_variants(training, turn=flip)
-    sampler = PatchSampler(
-        variants,
-        scale=scale,
-        color=settings.color,
-        patch_size=settings.patch_size,
-        batch_size=settings.batch_size,
-        flip=flip,
-        invert=data.invert,
-        seed=settings.seed,
-        device=device,
-    )
-    listing = repr([data.lr is None, *((pair.name, *pair.hr.shape[:2]) for pair in training)])
-    return Dataset(
-        sampler,
-        [at_8_bits(pair, scale, bicubic=bicubic_validation) for pair in validation],
-        len(training),
-        hashlib.sha256(listing.encode()).hexdigest(),
-    )
-
-
-def _read(settings: Settings) -> tuple[list[ImagePair], list[ImagePair]]:
-    data, scale = settings.data, settings.scale
-    problems: list[str] = []
-
-    def read(hr: str, lr: str | None) -> list[ImagePair]:
-        pairs, faults = read_pairs(Path(hr), Path(lr) if lr else None, scale)
-        problems.extend(faults)
-        return pairs
-
-    if data.hr:
-        folders = zip_longest(as_list(data.hr), as_list(data.lr or []))
-        training = [pair for hr, lr in folders for pair in read(hr, lr)]
-    else:
-        training = demo.demo_pairs(demo.TRAINING, scale)
-    if data.val_hr:
-        validation = read(data.val_hr, data.val_lr)
-        problems += size_problems(validation, scale)
-    else:
-        validation = [] if data.hr else demo.demo_pairs(demo.HELD_OUT, scale)
-    refuse_all("The data", list(dict.fromkeys(problems)))
-    return training, validation
-
-
-def _large_enough(pairs: list[ImagePair], settings: Settings) -> list[ImagePair]:
-    kept = [pair for pair in pairs if min(pair.lr.shape[:2]) >= settings.patch_size]
-    need = f"{settings.patch_size * settings.scale} HR pixels a side at patch_size={settings.patch_size}"
-    if not kept:
-        largest = max(min(pair.lr.shape[:2]) for pair in pairs)
-        raise Refusal(
-            f"Every image is smaller than the patch, {need}. The largest allows patch_size={largest}."
-        )
-    small = [pair.name for pair in pairs if min(pair.lr.shape[:2]) < settings.patch_size]
-    if small:
-        names = ", ".join(small[:20]) + (", ..." if len(small) > 20 else "")
+def load_dataset(settings: Settings, recipe: Recipe, device: torch.device) -> Dataset:
+    degradation = _degradation(settings, device)
+    sources = read_sources(settings, recipe.data)
+    validation = [
+        at_8_bits(pair, settings.scale, bicubic=not sources.real_validation) for pair in sources.validation
+    ]
+    if degradation is not None and not sources.real_validation:
+        validation = [_degraded(pair, place, degradation, device) for place, pair in enumerate(validation)]
+    learned = recipe.data == "unpaired" and settings.data.lr is not None and not sources.real_validation
+    if learned:
         logger.warning(
-            "Left out %d of %d images, smaller than the patch (%s): %s", len(small), len(pairs), need, names
+            "Without data.val_hr and data.val_lr, validation scores LR that the run's own degenerator makes. "
+            "That shows the generator's progress, and not whether the degenerator is right."
         )
-    return kept
+
+    samplers = _Samplers(settings, sources, device)
+    if recipe.data != "pairs":
+        batches = Batches(*samplers.real(recipe.margin), samplers.extra(recipe.margin))
+    else:
+        batches = Batches(samplers.pairs() if degradation is None else samplers.degrading(degradation))
+    return Dataset(batches, validation, learned, _describe(sources), _digest(settings, sources))
 
 
-def _hold_out(pairs: list[ImagePair], scale: int) -> tuple[list[ImagePair], list[ImagePair]]:
-    """A tenth, up to five, spread evenly by name. The seed has no say, so that runs can be compared."""
-    candidates = [pair for pair in pairs if can_score(pair.hr, scale)]
-    if not candidates:
-        raise Refusal(f"{size_problems(pairs, scale)[0]} No image is large enough; set data.val_hr.")
-    if len(pairs) == 1:
-        logger.warning("With one image, none can be held out: the scores are of the training image.")
-        return pairs, pairs
-    count = min(max(len(pairs) // 10, 1), _MOST_HELD_OUT, len(candidates))
-    held = [candidates[(2 * index + 1) * len(candidates) // (2 * count)] for index in range(count)]
-    # By identity, because two folders may use the same names.
-    return [pair for pair in pairs if all(pair is not each for each in held)], held
+class _Samplers:
+    def __init__(self, settings: Settings, sources: Sources, device: torch.device) -> None:
+        self._settings, self._sources, self._device = settings, sources, device
+        self._hr = [pair.hr for pair in sources.pairs]
+
+    def pairs(self, **options: Any) -> Sampler:
+        data, pairs = self._settings.data, self._sources.pairs
+        flip = data.lr is None if data.flip == "auto" else data.flip
+        if data.lr is not None:
+            return self._crops(supplied_variants(pairs, flip), flip, **options)
+        variants = bicubic_variants(pairs, self._settings.scale, self._zooms(self._hr), flip)
+        return self._crops(variants, flip, **options)
+
+    def real(self, margin: int) -> list[Sampler]:
+        """What a degradation is learned from. Negatives would turn its noise's dependence on light around."""
+        if not self._sources.unpaired_lr:
+            return [self.pairs(margin=margin, invert=False)]
+        flip = self._settings.data.flip is True
+        lr = (Variant(image.pixels, None, flip) for image in self._sources.unpaired_lr)
+        # Zoomed HR is sharper than the scenes behind the real LR, and the blur would grow to make up for it.
+        hr = hr_variants(self._hr, self._settings.scale, [1], flip)
+        return [
+            self._crops(lr, flip, invert=False, stream=2),
+            self._crops(hr, flip, invert=False, margin=margin),
+        ]
+
+    def extra(self, margin: int) -> Sampler:
+        images = [image.pixels for image in self._sources.extra_hr]
+        if self._sources.unpaired_lr or not images:
+            images += self._hr
+        return self._augmented_hr(images, margin=margin, stream=1)
+
+    def degrading(self, degradation: Degradation) -> Sampler:
+        settings, margin = self._settings, getattr(degradation, "margin", 0)
+        return DegradingSampler(
+            self._augmented_hr(self._hr, margin=margin, color="rgb"),
+            degradation,
+            scale=settings.scale,
+            color=settings.color,
+            margin=margin,
+            seed=settings.seed,
+            places=torch.arange(settings.batch_size, device=self._device),
+        )
+
+    def _augmented_hr(self, images: list[Pixels], **options: Any) -> PatchSampler:
+        flip = self._settings.data.flip is not False
+        return self._crops(
+            hr_variants(images, self._settings.scale, self._zooms(images), flip), flip, **options
+        )
+
+    def _zooms(self, images: list[Pixels]) -> Sequence[float]:
+        zooms = self._settings.data.zooms
+        return automatic_zooms(images) if zooms == "auto" else zooms
+
+    def _crops(self, variants: Iterable[Variant], flip: bool, **options: Any) -> PatchSampler:
+        settings = self._settings
+        return PatchSampler(
+            variants,
+            scale=settings.scale,
+            patch_size=settings.patch_size,
+            batch_size=settings.batch_size,
+            flip=flip,
+            seed=settings.seed,
+            device=self._device,
+            **{"color": settings.color, "invert": settings.data.invert, **options},
+        )
+
+
+def _degradation(settings: Settings, device: torch.device) -> Degradation | None:
+    if settings.degradation is None:
+        return None
+    degradation = build(settings.degradation, "degradation")
+    hr = torch.full((1, 3, *[settings.patch_size * settings.scale] * 2), 0.5, device=device)
+    task = (
+        f"degradation must turn HR of shape {tuple(hr.shape)} into LR of {settings.patch_size} pixels a side"
+    )
+    try:
+        found = tuple(degradation.to(device)(hr, Draws(0, 0, torch.arange(1, device=device))).shape)
+    except Exception as error:
+        raise Refusal(f"{task}, but raised {error!r}.") from error
+    if found != (1, 3, settings.patch_size, settings.patch_size):
+        raise Refusal(f"{task}, but returned {found}.")
+    return degradation
+
+
+def _degraded(pair: ImagePair, place: int, degradation: Degradation, device: torch.device) -> ImagePair:
+    """The same LR whatever the run's seed, so that runs can be compared."""
+    draws = Draws(0, 0, torch.tensor([place], device=device)).within("validation")
+    with torch.no_grad():
+        return replace(pair, lr=to_pixels(degradation(to_tensor(pair.hr, "rgb").to(device), draws)))
+
+
+def _describe(sources: Sources) -> str:
+    counts = {"extra HR": len(sources.extra_hr), "unrelated LR": len(sources.unpaired_lr)}
+    return " and ".join([f"{len(sources.pairs)} images", *(f"{n} {kind}" for kind, n in counts.items() if n)])
+
+
+def _digest(settings: Settings, sources: Sources) -> str:
+    listing = [
+        settings.data.lr is None,
+        *((pair.name, *pair.hr.shape[:2]) for pair in sources.pairs),
+        *(("extra", image.name, *image.pixels.shape[:2]) for image in sources.extra_hr),
+        *(("lr", image.name, *image.pixels.shape[:2]) for image in sources.unpaired_lr),
+    ]
+    return hashlib.sha256(repr(listing).encode()).hexdigest()

@@ -39,6 +39,10 @@ class RunFolder:
     def checkpoint(self) -> Path:
         return self.path / "last.ckpt"
 
+    @property
+    def kernel(self) -> Path:
+        return self.path / "kernel.png"
+
     def weights(self, network: str) -> Path:
         return self.path / f"{network}.safetensors"
 

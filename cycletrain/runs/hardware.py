@@ -5,10 +5,10 @@ from typing import Literal
 import torch
 from torch.amp import GradScaler
 
-from cycletrain.engine.capture import cuda_graph
+from cycletrain.engine.capture import CudaGraphs
 from cycletrain.errors import Refusal
 from cycletrain.evaluation.protocol import best_device
-from cycletrain.recipes.stepper import FastPath
+from cycletrain.recipes.upgrades import FastPath
 
 
 class Hardware:
@@ -24,7 +24,7 @@ class Hardware:
             raise Refusal(f"precision is bf16, which {self.name} does not support. Use fp16.")
         self.precision = precision
         self.scaler = GradScaler(self.device.type) if precision == "fp16" else None
-        self.capture = cuda_graph if gpu else None
+        self.capture = CudaGraphs() if gpu else None
 
     def autocast(self) -> torch.autocast:
         dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self.precision)

@@ -6,14 +6,16 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from cycletrain.engine.meter import PREFIX as GRADIENTS
 from cycletrain.recipes import Recipe
 from cycletrain.recipes.stepper import Stepper
 from cycletrain.runs.checkpoint import RECORD_KEY, Record
-from cycletrain.runs.folder import RunFolder
+from cycletrain.runs.folder import RunFolder, replacing
 from cycletrain.runs.hardware import Hardware
 from cycletrain.runs.interruption import Interruption
 from cycletrain.runs.metrics_file import MetricsFile
 from cycletrain.runs.progress import ProgressBar, Stopwatch
+from cycletrain.runs.referee import Referee
 from cycletrain.runs.results import write_results
 from cycletrain.runs.settings import Settings
 from cycletrain.runs.tracking import Tracker
@@ -51,6 +53,7 @@ class Monitor(Callback):
     def on_train_start(self, trainer: Trainer, _: LightningModule) -> None:
         step, steps = trainer.global_step, self._settings.steps
         self._watchdog = Watchdog(self._recipe, self._stepper.plain, step, steps)
+        self._referee = Referee(step)
         self._progress = ProgressBar(step, steps)
         self._stopwatch.start(steps - step)
         # Here, after Lightning has installed its own handlers.
@@ -66,7 +69,12 @@ class Monitor(Callback):
         validating = last or step % settings.validate_every == 0
 
         validation = None
-        if validating or step == 1 or step % settings.log_every == 0:
+        if (
+            validating
+            or step == 1
+            or step % settings.log_every == 0
+            or self._stepper.measuring.is_due(step - 1)
+        ):
             row = self._training_values(step)
             self._progress.show(row)
             if validating:
@@ -109,7 +117,11 @@ class Monitor(Callback):
 
     def _training_values(self, step: int) -> dict[str, float]:
         counts, loss_scale = self._recipe.tally.take(), self._hardware.loss_scale()
-        values = {f"train/{name}": count.mean for name, count in sorted(counts.items())}
+        values = {
+            name if name.startswith(GRADIENTS) else f"train/{name}": count.mean
+            for name, count in sorted(counts.items())
+        }
+        self._referee.check(step, counts)
         for name, learner in self._recipe.learners.items():
             values[f"train/{name}/learning_rate"] = learner.learning_rate(step - 1)
         values["train/loss_scale"] = loss_scale or 1.0
@@ -123,8 +135,11 @@ class Monitor(Callback):
 
     def _log(self, step: int, row: dict[str, float], validation: Validation | None) -> None:
         self._metrics.append(step, row)
-        self._tracker.log(step, row, validation.samples if validation else {})
+        self._tracker.log(step, row, validation)
         if validation:
+            if validation.kernel:
+                with replacing(self._folder.kernel) as file:
+                    validation.kernel.save(file, "PNG")
             logger.info("Step %d: %s", step, describe_scores(validation.scores))
 
     def _close(self) -> None:

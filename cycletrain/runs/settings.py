@@ -46,6 +46,7 @@ class _Section(BaseModel):
 class DataSettings(_Section):
     hr: Location | Locations | None
     lr: Location | Locations | None
+    extra_hr: Location | Locations | None = None
     val_hr: Location | None
     val_lr: Location | None
     flip: Literal["auto", True, False]
@@ -55,6 +56,7 @@ class DataSettings(_Section):
 
 class TermSettings(_Section):
     weight: Annotated[Number, Field(ge=0)] = 1.0
+    every: Count = 1
     of: str = "reconstruction"
     loss: Target
 
@@ -68,11 +70,15 @@ class OptimSettings(_Section):
 class PerNetworkOptim(_Section):
     generator: OptimSettings
     degenerator: OptimSettings
+    noise: OptimSettings | None = None
+    critic: OptimSettings | None = None
 
 
 class PerNetworkLosses(_Section):
     generator: dict[str, TermSettings]
     degenerator: dict[str, TermSettings] = {}
+    noise: dict[str, TermSettings] = {}
+    critic: dict[str, TermSettings] = {}
 
 
 class WandbSettings(_Section):
@@ -85,6 +91,9 @@ class Settings(_Section):
     recipe: Target
     generator: Target
     degenerator: Target | None = None
+    noise: Target | None = None
+    critic: Target | None = None
+    degradation: Target | None = None
     losses: PerNetworkLosses
     optim: PerNetworkOptim
     max_norm: Annotated[Number, Field(gt=0)] | None
@@ -102,6 +111,7 @@ class Settings(_Section):
     fast: bool = True
     compile: Literal["auto", True, False] = "auto"
     log_every: Count
+    gradients_every: Count | None = 500
     validate_every: Count
     checkpoint_every: Count
     run_dir: Location
@@ -122,8 +132,8 @@ def check_settings(config: Config) -> Settings:
     return settings
 
 
-def as_list(folders: str | list[str]) -> list[str]:
-    return [folders] if isinstance(folders, str) else folders
+def as_list(folders: str | list[str] | None) -> list[str]:
+    return [folders] if isinstance(folders, str) else folders or []
 
 
 def unknown_key(key: str, valid: list[str]) -> str:
@@ -187,12 +197,10 @@ def _conflicts(settings: Settings) -> list[str]:
         problems.append(f"devices is {settings.devices}, but this version trains on one device.")
     if data.lr and not data.hr:
         problems.append("data.lr is set, but data.hr is not. Name the HR folder that it pairs with.")
-    if data.lr and data.hr and len(as_list(data.lr)) != len(as_list(data.hr)):
-        problems.append("data.lr must name as many folders as data.hr does, in the same order.")
+    if data.lr and settings.degradation:
+        problems.append("degradation makes LR from HR, but data.lr supplies it. Give one of them.")
     if settings.compile is True and not settings.fast:
         problems.append("compile is true, but fast is false, which turns compiling off too.")
     if data.val_lr and not data.val_hr:
         problems.append("data.val_lr is set, but data.val_hr is not. Name the HR folder that it pairs with.")
-    if data.lr and data.zooms not in ("auto", [1]):
-        problems.append("data.zooms needs LR that is made from HR, but data.lr is set. Leave zooms at auto.")
     return problems

@@ -12,13 +12,23 @@ from cycletrain.runs.folder import RunFolder
 from cycletrain.runs.keys import Config, copy_key, differences, is_under, leaves
 from cycletrain.runs.settings import Settings, check_settings
 from cycletrain.runs.targets import require_trust
-from cycletrain.runs.weights import SavedNetwork, read_model
+from cycletrain.runs.weights import ROLES, SavedNetwork, read_model
 
 # Folders may move. That they still hold the same training images is checked once they are read.
 _MAY_CHANGE_ON_RESUME = (
     *("steps", "log_every", "validate_every", "checkpoint_every", "precision", "accumulate", "devices"),
-    *("data.hr", "data.lr", "data.val_hr", "data.val_lr", "wandb", "run_dir", "resume", "trust"),
-    *("fast", "compile"),
+    *(
+        "data.hr",
+        "data.lr",
+        "data.extra_hr",
+        "data.val_hr",
+        "data.val_lr",
+        "wandb",
+        "run_dir",
+        "resume",
+        "trust",
+    ),
+    *("fast", "compile", "gradients_every"),
 )
 
 
@@ -52,7 +62,7 @@ def _fine_tune(request: Request, settings: Settings) -> Start:
                     f"{key} is {getattr(settings, key)}, but {saved.path} was trained with {value}."
                 )
             inherited[key] = value
-        if not {role, f"{role}._target_"} & request.chosen:
+        if role in ("generator", "degenerator") and not {role, f"{role}._target_"} & request.chosen:
             if not settings.trust:
                 require_trust(saved.node, saved.path, "trust=true")
             inherited[role] = copy.deepcopy(saved.node)
@@ -87,7 +97,7 @@ def _resume(request: Request, folder: RunFolder) -> Start:
     config = copy.deepcopy(saved) | {"run_dir": str(folder.path)}
     for key in sorted(request.chosen | {"trust"}):
         # A group's name stands for its choice of file, not for every default in that file.
-        copy_key(f"{key}._target_" if key in ("generator", "degenerator", "recipe") else key, asked, config)
+        copy_key(f"{key}._target_" if key in (*ROLES, "recipe", "degradation") else key, asked, config)
     settings = check_settings(config)
 
     if folder.checkpoint.exists():

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from hydra.utils import instantiate
 
-from cycletrain import losses, networks
+from cycletrain import losses, networks, recipes
+from cycletrain.data import degradations
 from cycletrain.errors import Refusal, nearest
 from cycletrain.runs.keys import Config
 
@@ -18,7 +19,8 @@ from cycletrain.runs.keys import Config
 OWN_NETWORKS = frozenset(f"cycletrain.networks.{name}" for name in networks.__all__)
 _HARMLESS = OWN_NETWORKS | {
     *(f"cycletrain.losses.{name}" for name in losses.__all__),
-    *(f"cycletrain.recipes.{name}" for name in ("Cycle", "Dual", "Supervised")),
+    *(f"cycletrain.recipes.{name}" for name in recipes.__all__),
+    *(f"cycletrain.data.degradations.{name}" for name in degradations.__all__),
     "cycletrain.engine.muon.Muon",
     "cycletrain.engine.schedule.Schedule",
     *(

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Literal, TypeAlias
 
 import wandb
-from PIL import Image
 
 from cycletrain.errors import Refusal
 from cycletrain.runs.settings import Settings, WandbSettings
+from cycletrain.runs.validation import Validation
 
 logger = logging.getLogger(__name__)
 
@@ -63,14 +63,17 @@ class Tracker:
                 logger.info("wandb: %s", self._run.url if attempt == "online" else offline)
                 break
 
-    def log(self, step: int, values: Mapping[str, float], samples: Mapping[str, Image.Image]) -> None:
+    def log(self, step: int, values: Mapping[str, float], validation: Validation | None) -> None:
         if self._run is None:
             return
         with self._tolerating("log"):
             # The step is also given under the name that Lightning's users plot against.
             row: dict[str, object] = {"trainer/global_step": step, **values}
-            if samples:
-                row["val/samples"] = [wandb.Image(image, caption=name) for name, image in samples.items()]
+            if validation:
+                samples = validation.samples.items()
+                row["val/samples"] = [wandb.Image(image, caption=name) for name, image in samples]
+                if validation.kernel:
+                    row["val/kernel"] = wandb.Image(validation.kernel)
             self._run.log(row, step=step, commit=True)
 
     def finish(self, *, failed: bool) -> None:

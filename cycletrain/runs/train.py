@@ -22,6 +22,7 @@ from cycletrain.runs.targets import needs_trust
 from cycletrain.runs.tracking import Tracker, choose_mode
 from cycletrain.runs.trainer import fit
 from cycletrain.runs.validation import Validator
+from cycletrain.runs.weights import ROLES
 
 logger = logging.getLogger(__name__)
 
@@ -40,11 +41,12 @@ def train(request: Request, sweep_folder: Path | None = None) -> float:
     hardware = Hardware(settings.precision, fast=settings.fast)
     wandb_mode = choose_mode(settings.wandb)
     recipe = assemble_recipe(settings, start.weights)
-    if "degenerator" not in recipe.learners and any(map(request.chose, ("degenerator", "optim.degenerator"))):
-        logger.warning("This recipe trains no degenerator, so the settings for one have no effect.")
-    dataset = load_dataset(settings, hardware.device)
+    for role in ROLES:
+        if role not in recipe.learners and any(map(request.chose, (role, f"optim.{role}"))):
+            logger.warning("This recipe trains no %s, so the settings for one have no effect.", role)
+    dataset = load_dataset(settings, recipe, hardware.device)
     _require_same_images(start, dataset)
-    validator = Validator(dataset.validation, settings.scale, settings.color)
+    validator = Validator(dataset.validation, settings.scale, settings.color, dataset.learned_validation)
     validator.rehearse(recipe.to(hardware.device).results())
 
     if not named:
@@ -67,7 +69,7 @@ def train(request: Request, sweep_folder: Path | None = None) -> float:
         failed = True
         try:
             fast = hardware.fast_path(settings.steps, settings.compile)
-            stepper = Stepper(recipe, dataset.sampler, hardware.autocast, fast)
+            stepper = Stepper(recipe, dataset.batches, hardware.autocast, fast, settings.gradients_every)
             monitor = Monitor(recipe, stepper, settings, hardware, validator, tracker, record, start.step)
             checkpoint = folder.checkpoint if start.checkpoint else None
             fit(recipe, stepper, hardware, monitor, range(start.step, settings.steps), checkpoint)
@@ -95,7 +97,7 @@ def train(request: Request, sweep_folder: Path | None = None) -> float:
 def _require_same_images(start: Start, dataset: Dataset) -> None:
     if start.checkpoint and start.checkpoint[RECORD_KEY]["training_images"] != dataset.digest:
         raise Refusal(
-            "The training images are not the ones this run was trained on. Either data.hr or data.lr has "
+            "The training images are not the ones this run was trained on. Either a training folder has "
             "other images now, or data.val_hr was added or removed, which changes those held out. "
             f"Undo that, or start a new run with init_from={start.settings.resume}."
         )
@@ -122,7 +124,7 @@ def _announce(recipe: Recipe, settings: Settings, hardware: Hardware, dataset: D
     logger.info("%s recipe, %s: %s", type(recipe).__name__, task, sizes)
     names = [pair.name for pair in dataset.validation]
     validation = ", ".join(names) if len(names) <= 5 else f"{len(names)} images"
-    logger.info("Training on %d images, validating on %s", dataset.training_count, validation)
+    logger.info("Training on %s, validating on %s", dataset.description, validation)
     if step == settings.steps:
         logger.info("The run has already made its %d steps. Pass a larger steps to extend it.", step)
     elif step:

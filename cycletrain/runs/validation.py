@@ -2,23 +2,27 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import torch
 from PIL import Image
 from torch import nn
 
+from cycletrain.data.draws import Draws
 from cycletrain.errors import Refusal
+from cycletrain.evaluation.kernel import kernel_plot
 from cycletrain.evaluation.protocol import (
     Score,
     bicubic_output,
     can_score,
+    inference,
     mean_score,
     network_output,
     score,
     upscale,
 )
 from cycletrain.evaluation.samples import sample_strip
-from cycletrain.images.pixels import Color, ImagePair, round_to_8_bits
+from cycletrain.images.pixels import Color, ImagePair, round_to_8_bits, to_pixels, to_tensor, with_luma
 
 _MOST_SAMPLES = 4
 _LR_BORDER = 1
@@ -30,12 +34,16 @@ class Validation:
     scores: dict[str, float]
     """By their logged names, such as `val/psnr`."""
     samples: dict[str, Image.Image]
+    kernel: Image.Image | None
 
 
 class Validator:
-    def __init__(self, pairs: Sequence[ImagePair], scale: int, color: Color) -> None:
-        self._pairs, self._scale, self._color = pairs, scale, color
-        self._bicubic = [score(bicubic_output(pair.lr, scale), pair.hr, scale) for pair in pairs]
+    def __init__(
+        self, pairs: Sequence[ImagePair], scale: int, color: Color, learned_lr: bool = False
+    ) -> None:
+        """With `learned_lr`, the networks being scored make the LR as well."""
+        self._pairs, self._scale, self._color, self._learned_lr = pairs, scale, color, learned_lr
+        self._bicubic = [] if learned_lr else self._score_bicubic(pairs)
 
     def rehearse(self, networks: Mapping[str, nn.Module]) -> None:
         """Find out now, not after the training, if some image cannot be scored.
@@ -63,6 +71,8 @@ class Validator:
         scale, color = self._scale, self._color
         scores: dict[str, list[Score]] = defaultdict(list)
         samples: dict[str, Image.Image] = {}
+        if self._learned_lr:
+            pairs = [self._with_learned_lr(networks, pair, place) for place, pair in enumerate(pairs)]
         for pair in pairs:
             output = upscale(networks["generator"], pair, color)
             scores["val/"].append(score(output, pair.hr, scale))
@@ -75,10 +85,22 @@ class Validator:
                 scores["val/round_trip/"].append(score(restored, pair.hr, scale))
             if len(samples) < _MOST_SAMPLES:
                 samples[pair.name] = sample_strip(pair, output, degraded, color)
-        scores["val/bicubic_"] = self._bicubic
+        scores["val/bicubic_"] = self._bicubic or self._score_bicubic(pairs)
         means = {
             prefix + name: value
             for prefix, each in scores.items()
             for name, value in mean_score(each)._asdict().items()
         }
-        return Validation(means, samples)
+        kernel = kernel_plot(networks["degenerator"], scale, color) if "degenerator" in networks else None
+        return Validation(means, samples, kernel)
+
+    def _score_bicubic(self, pairs: Sequence[ImagePair]) -> list[Score]:
+        return [score(bicubic_output(pair.lr, self._scale), pair.hr, self._scale) for pair in pairs]
+
+    def _with_learned_lr(self, networks: Mapping[str, nn.Module], pair: ImagePair, place: int) -> ImagePair:
+        lr = network_output(networks["degenerator"], pair.hr, self._color)
+        with inference(networks["noise"]) as device:
+            draws = Draws(0, 0, torch.tensor([place], device=device))
+            lr = lr + networks["noise"](lr, draws.normal("validation", *lr.shape[1:]))
+        lr = with_luma(to_tensor(pair.lr, "rgb"), lr.cpu()) if self._color == "luma" else lr
+        return replace(pair, lr=to_pixels(lr))

@@ -18,7 +18,7 @@ from cycletrain.runs.formats import FORMAT_VERSION, require_known_format
 from cycletrain.runs.keys import Config
 from cycletrain.runs.targets import build, require_trust
 
-ROLES = ("generator", "degenerator")
+ROLES = ("generator", "degenerator", "noise", "critic")
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,73 @@
+"""What each loss term does to each network that it trains."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from itertools import combinations
+
+import torch
+from torch import Tensor
+
+from cycletrain.engine.updater import Updater
+
+PREFIX = "gradients/"
+
+
+class GradientMeter:
+    """Differentiates each term of a loss alone, before the loss's own backward, and changes nothing.
+
+    It reads no value back. If it fails, it keeps the error for the caller and lets the step go on.
+    """
+
+    def __init__(
+        self,
+        updater: Updater,
+        parameters: Mapping[str, Sequence[Tensor]],
+        log: Callable[[Mapping[str, Tensor]], None],
+    ) -> None:
+        self._updater, self._parameters, self._log = updater, parameters, log
+        self._terms: list[tuple[str, str, Tensor]] = []
+        self._sums: dict[str, dict[str, Tensor]] = defaultdict(dict)
+        self.error: Exception | None = None
+
+    def see(self, network: str, term: str, value: Tensor) -> None:
+        if value.requires_grad:
+            self._terms.append((network, term, value))
+
+    def measure(self, loss: Tensor, owners: Sequence[str]) -> None:
+        if self.error is None and self._terms and isinstance(loss, Tensor) and loss.requires_grad:
+            try:
+                self._measure(loss, owners)
+            except Exception as error:  # A user's own backward may not bear being run twice.
+                self.error = error
+
+    def report(self) -> None:
+        """Log the norms and cosines of what has been measured since the last update."""
+        for owner, grads in self._sums.items():
+            norms = {term: grad.norm() for term, grad in grads.items()}
+            values = {f"{PREFIX}{owner}/norm/{term}": norm for term, norm in norms.items()}
+            for first, second in combinations(grads, 2):
+                product = (grads[first] * grads[second]).sum()
+                values[f"{PREFIX}{owner}/cosine/{first}/{second}"] = product / (norms[first] * norms[second])
+            if values and self.error is None:
+                self._log(values)
+        self._sums.clear()
+        self._terms.clear()
+
+    def _measure(self, loss: Tensor, owners: Sequence[str]) -> None:
+        # The loss's slope in a term is that term's share of it, or None for a term of some other loss.
+        values = [value for _, _, value in self._terms]
+        shares = torch.autograd.grad(loss, values, retain_graph=True, allow_unused=True)
+        for (network, term, value), share in zip(self._terms, shares, strict=True):
+            for owner in owners if share is not None else ():
+                try:
+                    grads = self._updater.gradients(value * share, owner, retain_graph=True)
+                except ValueError:  # This term does not reach this owner.
+                    continue
+                pieces = zip(self._parameters[owner], grads, strict=True)
+                flat = torch.cat([_flat(torch.zeros_like(p) if grad is None else grad) for p, grad in pieces])
+                name, sums = term if network == owner else f"{network}.{term}", self._sums[owner]
+                sums[name] = sums[name] + flat if name in sums else flat
+
+
+def _flat(grad: Tensor) -> Tensor:
+    return grad.detach().to_dense().flatten().double()

@@ -1,0 +1,47 @@
+"""A degradation learned without any pair: four optimisers, two updates, one loss scale."""
+
+from cycletrain.data.batches import Triple
+from cycletrain.errors import require_counts
+from cycletrain.recipes.base import Recipe
+from cycletrain.recipes.camera import add_noise, blur, make_pair
+from cycletrain.recipes.critique import CRITIC_PAIRS, critic_loss, verdict
+
+
+class Unpaired(Recipe):
+    """Blur and noise learn to make LR that passes for the real. The generator learns to undo both."""
+
+    comparisons = {
+        "generator": ("reconstruction", "cycle"),
+        "degenerator": ("distribution", "scores"),
+        "noise": (),
+        "critic": CRITIC_PAIRS,
+    }
+    data = "unpaired"
+    critic_sees = "lr"
+
+    def __init__(self, margin: int = 3) -> None:
+        super().__init__()
+        require_counts(0, margin=margin)
+        self.margin = margin
+
+    def variant(self, step: int) -> str:
+        return "plain"
+
+    def training_step(self, batch: Triple) -> None:
+        degrade = self.once(lambda hr: add_noise(self, blur(self, hr), "judged"))
+        for lr, hr, _ in self.parts(batch):
+            self.updater.backward(critic_loss(self, degrade(hr), lr), "critic")
+        self.updater.step()
+
+        for lr, hr, extra_hr in self.parts(batch):
+            fake_lr = degrade(hr)
+            scores = verdict(self, "degenerator", fake_lr, lr)
+            loss = self.total("degenerator", distribution=(fake_lr, lr), scores=scores)
+            self.updater.backward(loss, "degenerator", "noise")
+
+            # HR -> LR -> HR, and the real LR -> HR -> LR.
+            made_lr, made_hr = make_pair(self, extra_hr)
+            cycle = (self.degenerator(self.generator(lr)), lr) if self.terms_of("generator", "cycle") else ()
+            loss = self.total("generator", reconstruction=(self.generator(made_lr), made_hr), cycle=cycle)
+            self.updater.backward(loss, "generator")
+        self.updater.step()
