@@ -158,3 +158,49 @@ class CountsInPython(nn.Module):
 
 def randomly_weighted(prediction, target):
     return F.l1_loss(prediction, target) * (1 + 1e-6 * random.random())
+
+
+class PlainCritic(nn.Sequential):
+    """Without spectral norm, so its forward pass changes nothing."""
+
+    def __init__(self, channels, width, depth):
+        super().__init__(nn.Conv2d(channels, width, 3), nn.Softplus(4), nn.Conv2d(width, 1, 3, bias=False))
+
+
+class Blind(PlainCritic):
+    def forward(self, images):
+        return super().forward(0 * images)
+
+
+class StaleForward(DeclaredAlternating):
+    """The generator's loss goes back through the degenerator as it was before its update."""
+
+    def variant(self, step):
+        return "plain"
+
+    def training_step(self, batch):
+        restored = self.generator(batch.lr)
+        cycled = self.degenerator(restored)
+        loss = self.total("degenerator", reconstruction=(cycled, batch.lr))
+        self.updater.backward(loss, "degenerator", retain_graph=True)
+        self.updater.step()
+        self.updater.backward(
+            loss + self.total("generator", reconstruction=(restored, batch.hr)), "generator"
+        )
+        self.updater.step()
+
+
+class _OnlyOnce(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, values):
+        return values.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        if torch._C._autograd._get_current_graph_task_keep_graph():
+            raise RuntimeError("this kernel frees its workspace")
+        return grad
+
+
+def not_retainable(prediction, target):
+    return F.l1_loss(_OnlyOnce.apply(prediction), target)

@@ -74,6 +74,12 @@ def tiny(folder, photos, *overrides):
     return ("train", f"run_dir={folder}", f"data.hr={photos}", "steps=4", *TINY, *overrides)
 
 
+def needed_folders(words, photos):
+    """What a recipe among the words needs besides `data.hr`."""
+    keys = {"recipe=few_pairs": "data.extra_hr", "recipe=unpaired": "data.lr"}
+    return [f"{keys[word]}={photos}" for word in words if word in keys]
+
+
 def train(folder, photos, *overrides):
     succeed(*tiny(folder, photos, *overrides))
     return folder

@@ -8,4 +8,4 @@ degenerator:
 
 optim:
   degenerator:
-    learning_rate: 5e-3
+    learning_rate: 1e-2

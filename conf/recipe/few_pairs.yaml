@@ -18,7 +18,7 @@ losses:
     charbonnier:
       weight: 1.0
       of: reconstruction
-      loss: {_target_: cycletrain.losses.Charbonnier, epsilon: 0.01}
+      loss: {_target_: cycletrain.losses.Charbonnier, epsilon: 0.02}
   # reconstruction compares D(hr) with lr, on the real pairs. Only a linear degenerator has a kernel.
   degenerator:
     pixel:
@@ -38,6 +38,6 @@ losses:
 
 optim:
   noise:
-    learning_rate: 2e-2
+    learning_rate: 3e-2
     optimizer: {_target_: torch.optim.Adam, _partial_: true}
     schedule: {_target_: cycletrain.engine.schedule.Schedule, shape: linear, warmup: 0.03}

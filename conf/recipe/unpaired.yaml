@@ -19,9 +19,10 @@ losses:
     charbonnier:
       weight: 1.0
       of: reconstruction
-      loss: {_target_: cycletrain.losses.Charbonnier, epsilon: 0.01}
+      loss: {_target_: cycletrain.losses.Charbonnier, epsilon: 0.02}
     cycle:
       weight: 0.1
+      every: 4  # it costs as much as the rest of the generator's step
       of: cycle
       loss: {_target_: cycletrain.losses.L1}
   # Both the degenerator and the noise learn from these, which compare D(hr) + noise with unrelated LR.
@@ -37,10 +38,13 @@ losses:
         _target_: cycletrain.losses.FoolingLoss
         kind: ${losses.critic.adversarial.loss.kind}
         relativistic: ${losses.critic.adversarial.loss.relativistic}
+  # The texture critic stretches faint detail on purpose, which a penalty on its slope would forbid.
+  critic:
+    r1: {weight: 0}
 
 optim:
   noise:
-    learning_rate: 1e-2
+    learning_rate: 5e-2
     optimizer: {_target_: torch.optim.Adam, _partial_: true}
     schedule: {_target_: cycletrain.engine.schedule.Schedule, shape: linear, warmup: 0.03}
   critic:

@@ -12,6 +12,8 @@ _SIDE = 280
 _CAPTION_HEIGHT = 46
 _POSITIVE, _NEGATIVE = np.array([178, 24, 43]), np.array([33, 102, 172])
 _PROBED_BLOCKS = 7
+# Weights below this share of the largest are mostly noise. Without them, a Gaussian has this much variance.
+_FAINT, _VARIANCE_KEPT = 0.2, 0.598
 
 
 def kernel_plot(degenerator: nn.Module, scale: int, color: Color) -> Image.Image | None:
@@ -55,14 +57,17 @@ def _kernel(degenerator: nn.Module, scale: int, color: Color) -> Tensor | None:
 
 
 def _spread(kernel: Tensor) -> str:
-    """The Gaussian with the same moments. Faint weights are left out, because far ones would dominate."""
-    weights = torch.where(kernel > 0.02 * kernel.max(), kernel, 0).flatten()
+    """The Gaussian with the moments of the larger weights. Its angle is anticlockwise, as `Blur`'s is."""
+    weights = torch.where(kernel > _FAINT * kernel.max(), kernel, 0).flatten()
     if weights.count_nonzero() < 2:
         return ""
     ramp = torch.arange(len(kernel), dtype=kernel.dtype)
     variances, axes = torch.linalg.eigh(
         torch.cartesian_prod(ramp, ramp).T.cov(correction=0, aweights=weights)
     )
-    (narrow, wide), (down, across) = variances.clamp(min=0).sqrt().tolist(), axes[:, 1].tolist()
-    angle = round(np.degrees(np.arctan2(down, across))) % 180
-    return f"sigmas about {wide:.1f} and {narrow:.1f}, at {angle} degrees clockwise"
+    (narrow, wide), (down, across) = (
+        (variances.clamp(min=0) / _VARIANCE_KEPT).sqrt().tolist(),
+        axes[:, 1].tolist(),
+    )
+    angle = round(np.degrees(np.arctan2(-down, across))) % 180
+    return f"sigmas about {wide:.1f} and {narrow:.1f}, at {angle} degrees"

@@ -11,7 +11,7 @@ from cycletrain.networks.layers import blur_and_shrink
 
 _FIRST_SIGMA = 0.4
 # Slows the departure from a Gaussian. Left free, it also fits how the two folders' scenes differ.
-_DETAIL_GAIN = 0.1
+_DETAIL_GAIN = 0.2
 
 
 class BlurDegenerator(nn.Module):

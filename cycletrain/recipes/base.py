@@ -35,7 +35,7 @@ class Recipe(LightningModule):
 
     comparisons: ClassVar[Mapping[str, tuple[str, ...]]]
     """For each network that learns, the names under which the step hands pairs of images to `total`."""
-    data: ClassVar[Literal["pairs", "few_pairs", "unpaired"]] = "pairs"
+    data_kind: ClassVar[Literal["pairs", "few_pairs", "unpaired"]] = "pairs"
     """What the folders hold. Anything but pairs comes as a `Triple`."""
     critic_sees: ClassVar[Literal["lr", "hr"]] = "hr"
     margin = 0
@@ -48,7 +48,7 @@ class Recipe(LightningModule):
     updater: ManagedUpdater
     skipped_steps: Tensor
     _batch_skipped: Tensor
-    _step: Tensor
+    _draws_step: Tensor
 
     def __init__(self) -> None:
         super().__init__()
@@ -60,7 +60,7 @@ class Recipe(LightningModule):
         self._dead_terms: set[str] = set()
         self.register_buffer("skipped_steps", torch.zeros((), dtype=torch.int64))
         self.register_buffer("_batch_skipped", torch.zeros((), dtype=torch.bool), persistent=False)
-        self.register_buffer("_step", torch.zeros((), dtype=torch.int64), persistent=False)
+        self.register_buffer("_draws_step", torch.zeros((), dtype=torch.int64), persistent=False)
 
     def assemble(
         self,
@@ -105,14 +105,14 @@ class Recipe(LightningModule):
     def draws(self, part: Tensor) -> Draws:
         """Random numbers for the samples of the part being served, whichever way the batch is split."""
         places = torch.arange(self._first_place, self._first_place + len(part), device=part.device)
-        return Draws(self._seed, self._step, places).within("recipe")
+        return Draws(self._seed, self._draws_step, places).within("recipe")
 
     def total(self, network: str, **pairs: tuple[Tensor, ...]) -> Tensor:
         """The weighted sum of the network's terms on these (prediction, target) pairs. It logs each term."""
         values: dict[str, Tensor] = {}
         logged: dict[str, Tensor] = {}
         for term in self.learners[network].terms:
-            if pairs.get(term.of) and term.is_due(self.global_step):
+            if len(pairs.get(term.of, ())) and term.is_due(self.global_step):
                 logged[term.name] = term(*pairs[term.of])
                 values[term.name] = term.weight * term.every * logged[term.name]
                 if torch.is_grad_enabled() and not values[term.name].requires_grad:
@@ -173,7 +173,7 @@ class Recipe(LightningModule):
         if self.device.type == "cuda":
             torch.cuda.default_generators[self.device.index or 0].manual_seed(seed)
         self._batch_skipped.zero_()
-        self._step.fill_(step)
+        self._draws_step.fill_(step)
 
     def configure_optimizers(self) -> list[Optimizer]:
         self.owned_optimizers = {

@@ -17,7 +17,7 @@ class FewPairs(Recipe):
         "degenerator": ("reconstruction", "kernel"),
         "noise": ("residual",),
     }
-    data = "few_pairs"
+    data_kind = "few_pairs"
 
     def __init__(self, real_share: float = 0.05, margin: int = 3) -> None:
         super().__init__()

@@ -16,7 +16,7 @@ class Unpaired(Recipe):
         "noise": (),
         "critic": CRITIC_PAIRS,
     }
-    data = "unpaired"
+    data_kind = "unpaired"
     critic_sees = "lr"
 
     def __init__(self, margin: int = 3) -> None:

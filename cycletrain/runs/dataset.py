@@ -36,13 +36,13 @@ class Dataset:
 
 def load_dataset(settings: Settings, recipe: Recipe, device: torch.device) -> Dataset:
     degradation = _degradation(settings, device)
-    sources = read_sources(settings, recipe.data)
+    sources = read_sources(settings, recipe.data_kind)
     validation = [
         at_8_bits(pair, settings.scale, bicubic=not sources.real_validation) for pair in sources.validation
     ]
     if degradation is not None and not sources.real_validation:
         validation = [_degraded(pair, place, degradation, device) for place, pair in enumerate(validation)]
-    learned = recipe.data == "unpaired" and settings.data.lr is not None and not sources.real_validation
+    learned = recipe.data_kind == "unpaired" and settings.data.lr is not None and not sources.real_validation
     if learned:
         logger.warning(
             "Without data.val_hr and data.val_lr, validation scores LR that the run's own degenerator makes. "
@@ -50,7 +50,7 @@ def load_dataset(settings: Settings, recipe: Recipe, device: torch.device) -> Da
         )
 
     samplers = _Samplers(settings, sources, device)
-    if recipe.data != "pairs":
+    if recipe.data_kind != "pairs":
         batches = Batches(*samplers.real(recipe.margin), samplers.extra(recipe.margin))
     else:
         batches = Batches(samplers.pairs() if degradation is None else samplers.degrading(degradation))

@@ -33,7 +33,7 @@ class Sources:
 
 
 def read_sources(settings: Settings, kind: str) -> Sources:
-    """`kind` is the recipe's `data`."""
+    """`kind` is the recipe's `data_kind`."""
     refuse_all("The config", _conflicts(settings, kind))
     data, scale = settings.data, settings.scale
     problems: list[str] = []

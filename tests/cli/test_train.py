@@ -8,7 +8,18 @@ import pytest
 import yaml
 
 from cycletrain.runs.compose import CONF_DIR
-from tests.support import TINY, refusal, snapshot, succeed, summary, tiny, train, wandb_history, weights
+from tests.support import (
+    TINY,
+    needed_folders,
+    refusal,
+    snapshot,
+    succeed,
+    summary,
+    tiny,
+    train,
+    wandb_history,
+    weights,
+)
 
 
 def saved_config(run):
@@ -19,9 +30,14 @@ def saved_config(run):
     "choice", sorted(f"{path.parent.name}={path.stem}" for path in CONF_DIR.glob("*/*.yaml"))
 )
 def test_every_shipped_config_trains(tmp_path, photos, choice):
-    run = train(tmp_path, photos, choice, "steps=1", "batch_size=1", "generator.depth=1", "compile=false")
+    words = [choice, *needed_folders([choice], photos), "steps=1", "batch_size=1", "generator.depth=1"]
+    words += ["recipe=adversarial"] if choice.startswith(("critic", "gan")) else []
+    run = train(tmp_path, photos, *words, "compile=false")
     assert summary(run)["steps"] == 1
-    assert ("degenerator" in weights(run)) == ("supervised" not in choice and "speedrun" not in choice)
+    assert ("generator" in weights(run), "critic" in weights(run)) == (
+        True,
+        bool(saved_config(run)["critic"]),
+    )
 
 
 @pytest.mark.parametrize(

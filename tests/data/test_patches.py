@@ -10,7 +10,7 @@ from skimage.color import rgb2ycbcr
 
 from cycletrain.data import patches
 from cycletrain.data.augment import bicubic_variants, supplied_variants
-from cycletrain.data.draws import draw
+from cycletrain.data.draws import Draws, draw
 from cycletrain.data.folders import bicubic_pair
 from cycletrain.data.patches import PatchSampler
 from cycletrain.images.pixels import ImagePair
@@ -78,7 +78,7 @@ def test_supplied_pairs_turn_together_if_at_all_and_all_crops_are_equally_likely
 
 def test_zooms_are_degraded_after_they_are_made():
     pair = bicubic_pair("a", photo("coffee"), 4)
-    zoomed = [variant.pair for variant in bicubic_variants([pair], 4, [1, 0.7, 0.001], turn=False)]
+    zoomed = list(bicubic_variants([pair], 4, [1, 0.7, 0.001], turn=False))
     assert [each.hr.shape[:2] for each in zoomed] == [(400, 600), (280, 420)]
     assert zoomed[1].hr.mean() == pytest.approx(pair.hr.mean(), abs=0.1)
     np.testing.assert_array_equal(zoomed[1].lr, bicubic_down(zoomed[1].hr, 4))
@@ -87,7 +87,7 @@ def test_zooms_are_degraded_after_they_are_made():
 def test_a_sample_depends_on_seed_step_and_place_alone(device):
     def batch(step, **changes):
         variants = bicubic_variants([bicubic_pair("a", photo("coffee"), 2)], 2, [1], turn=True)
-        return sampler(variants, **changes).batch(step).hr.cpu()
+        return sampler(variants, **changes).batch(step)[1].cpu()
 
     torch.testing.assert_close(batch(7, batch_size=8, device=device), batch(7)[:8])
     assert not batch(7).equal(batch(8))
@@ -104,7 +104,7 @@ def test_draws_do_not_repeat_across_seeds_steps_and_places():
 def test_grey_and_16_bit_images_keep_their_values_beside_colour_ones(device, color):
     images = [noise(8, 8), noise(8, 8, 1), noise(8, 8, 3, np.uint16)]
     pairs = [ImagePair("a", image[:4, :4], image) for image in images]
-    drawn = sampler(supplied_variants(pairs, turn=False), color=color, flip=False, device=device).batch(0).hr
+    drawn = sampler(supplied_variants(pairs, turn=False), color=color, flip=False, device=device).batch(0)[1]
     for image in images:
         expected = np.broadcast_to(image / np.iinfo(image.dtype).max, (8, 8, 3))
         expected = rgb2ycbcr(expected)[..., :1] / 255 if color == "luma" else expected
@@ -122,8 +122,33 @@ def test_images_stay_on_the_host_if_they_would_crowd_the_gpu(monkeypatch, caplog
 def test_half_of_the_pairs_become_negatives_together():
     variants = list(supplied_variants([ImagePair("a", noise(5, 6), noise(10, 12))], turn=False))
     plain, mixed = (sampler(variants, batch_size=1000, invert=invert).batch(3) for invert in (False, True))
-    negative = (plain.lr != mixed.lr).flatten(1).any(1)
+    negative = (plain[0] != mixed[0]).flatten(1).any(1)
     assert 440 < negative.sum() < 560
     for before, after in zip(plain, mixed, strict=True):
         assert torch.equal(after[negative], 1 - before[negative])
         assert torch.equal(after[~negative], before[~negative])
+
+
+@given(st.sampled_from([2, 3]), st.integers(1, 3))
+def test_a_margin_is_the_patchs_own_surroundings_with_the_edge_repeated(scale, margin):
+    lr, hr = noise(6, 5), noise(6 * scale, 5 * scale)
+    possible = set()
+    for small, large in zip(orientations(lr), orientations(hr), strict=True):
+        padded = np.pad(large, [(margin * scale,) * 2] * 2 + [(0, 0)], "edge")
+        side = (4 + 2 * margin) * scale
+        for y, x in np.ndindex(small.shape[0] - 3, small.shape[1] - 3):
+            possible.add(
+                (small[y:, x:][:4, :4].tobytes(), padded[y * scale :, x * scale :][:side, :side].tobytes())
+            )
+    variants = supplied_variants([ImagePair("a", lr, hr)], turn=True)
+    assert set(as_bytes(sampler(variants, scale, margin=margin, batch_size=600).batch(0))) == possible
+
+
+def test_drawn_numbers_are_normal_independent_and_a_function_of_their_place():
+    draws = Draws(7, 3, torch.arange(8))
+    values = draws.normal("a", 1000)
+    assert scipy.stats.kstest(values.flatten(), "norm").pvalue > 0.01
+    assert values[5:].equal(Draws(7, torch.tensor(3), torch.arange(5, 8)).normal("a", 1000))
+    others = [draws, draws.within("b"), Draws(8, 3, draws.places), Draws(7, 4, draws.places)]
+    rows = torch.cat([draws.normal("b", 1000), *(each.normal("a", 1000) for each in others)])
+    assert (rows.corrcoef() - torch.eye(len(rows))).abs().max() < 0.13

@@ -14,7 +14,7 @@ from torch import nn
 from cycletrain import Doctor, DoctorCallback
 from cycletrain.doctor import internals
 from tests.doctor.support import SCRIPTS, marked_fault
-from tests.support import COMMAND, cycletrain, refusal, train
+from tests.support import COMMAND, cycletrain, needed_folders, refusal, train
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -170,9 +170,10 @@ def test_the_callback(clears, kinds, steps, capsys):
     assert capsys.readouterr().out.count(f"watched {min(steps, 8)} optimiser steps") == 1
 
 
-@pytest.mark.parametrize("recipe", ["cycle", "supervised", "dual"])
+@pytest.mark.parametrize("recipe", ["cycle", "supervised", "dual", "few_pairs", "adversarial", "unpaired"])
 @pytest.mark.parametrize("overrides", [["ema_decay=0.9"], ["precision=fp16", "accumulate=2", "fast=false"]])
 def test_our_own_recipes_are_clean(tmp_path, photos, recipe, overrides):
+    overrides = [*overrides, *needed_folders([f"recipe={recipe}"], photos)]
     with Doctor(quiet=True) as doctor:
         train(tmp_path, photos, f"recipe={recipe}", "steps=12", "generator.width=8", *overrides)
     report = doctor.report

@@ -1,12 +1,15 @@
 """Each recipe as a plain float64 loop, written from its definition.
 
-It shares no loss, engine or schedule code with the package, and runs every forward again for each gradient.
+It shares no loss, engine or schedule code with the package: only the networks and the random numbers.
 """
 
 import copy
+from functools import partial
 
 import torch
 import torch.nn.functional as F
+
+from cycletrain.data.draws import Draws
 
 
 def ssim(a, b):
@@ -45,25 +48,170 @@ LOSSES = {
 }
 
 
-def train(recipe, networks, batches, make_optimizer, rates, max_norm, skip=()):
-    """The trained float64 copies of `networks`, and the generator's state after each step that moved it."""
+MARGIN = 3
+
+
+def charbonnier(a, b):
+    return ((a - b) ** 2 + 0.02**2).sqrt().mean()
+
+
+def inside(images, margin):
+    return images[..., margin:-margin, margin:-margin]
+
+
+def noisy(N, clean, draws, name):
+    return (clean + N(clean, draws.normal(name, *clean.shape[1:]).double())).clamp(0, 1)
+
+
+def made_pair(nets, extra, draws):
+    lr = noisy(nets["noise"], inside(nets["degenerator"](extra), MARGIN), draws, "extra").detach()
+    return lr, inside(extra, 2 * MARGIN)
+
+
+def noise_statistics(noise, clean):
+    """For one channel, whose difference from itself is the 0."""
+    found = [(noise.abs() * light).mean() for light in (clean.clamp(0, 1), 1 - clean.clamp(0, 1))]
+    shifts = [(0, 1), (1, 0), (1, 1), (1, -1), (0, 2), (2, 0)]
+    found += [(noise - noise.roll(shift, (2, 3))).abs().mean() for shift in shifts]
+    return torch.stack([*found, 0 * found[0]])
+
+
+def kernel_prior(k):
+    ramp = torch.linspace(-1, 1, len(k), dtype=k.dtype) ** 2
+    rough = sum(((m[2:] - 2 * m[1:-1] + m[:-2]) ** 2).sum() for m in (k, k.T))
+    return rough / 2**6 + 25 * ((k * (ramp + ramp[:, None])) ** 2).sum() / 2**2
+
+
+def few_pairs(nets, batch, draws, step):
+    G, D, N = (nets[name] for name in ("generator", "degenerator", "noise"))
+    lr, hr, extra = batch
+    clean = inside(D(hr), MARGIN)
+    fixed = clean.detach()
+    ours, theirs = (noise_statistics(each - fixed, fixed) for each in (noisy(N, fixed, draws, "pairs"), lr))
+    floor = theirs.mean() / 10 + 1e-5
+    inputs, targets = (images.clone() for images in made_pair(nets, extra, draws))
+    real = draws.uniform("real") < 0.4
+    inputs[real], targets[real] = lr[real], inside(hr, 2 * MARGIN)[real]
+    return {
+        "degenerator": l1(clean, lr) + 0.02 * kernel_prior(D.kernel),
+        "noise": (((ours + floor).log() - (theirs + floor).log()) ** 2).mean(),
+        "generator": charbonnier(G(inputs), targets),
+    }
+
+
+def cross_entropy(scores, label):
+    return F.binary_cross_entropy(scores.sigmoid(), torch.full_like(scores, label))
+
+
+def relativistic(high, low):
+    return cross_entropy(high - low.mean(), 1) + cross_entropy(low - high.mean(), 0)
+
+
+# The critic's loss, and its opponent's.
+OBJECTIVES = {
+    "non_saturating": (lambda f, r: cross_entropy(r, 1) + cross_entropy(f, 0), lambda f: cross_entropy(f, 1)),
+    "hinge": (lambda f, r: (1 - r).clamp(min=0).mean() + (1 + f).clamp(min=0).mean(), lambda f: -f.mean()),
+    "least_squares": (lambda f, r: ((r - 1) ** 2).mean() + (f**2).mean(), lambda f: ((f - 1) ** 2).mean()),
+    "relativistic": (lambda f, r: relativistic(r, f), None),
+    "wgan_gp": (lambda f, r: f.mean() - r.mean(), lambda f: -f.mean()),
+}
+R1_EVERY, R1_WEIGHT = 3, 50.0
+
+
+def slope_norms(C, images):
+    images = images.detach().requires_grad_()
+    slopes = [torch.autograd.grad(each.mean(), images, create_graph=True)[0] for each in C(images)]
+    return torch.stack([slope.norm() for slope in slopes])
+
+
+def critic_phase(gan, make, nets, batch, draws, step):
+    C, (fake, real) = nets["critic"], make(nets, batch, draws)
+    loss = OBJECTIVES[gan][0](C(fake.detach()), C(real))
+    if gan == "wgan_gp":
+        between = torch.lerp(real, fake, draws.uniform("between", 1, 1, 1).double())
+        loss = loss + 10 * ((slope_norms(C, between) - 1) ** 2).mean()
+    elif make is restored and step % R1_EVERY == 0:
+        loss = loss + R1_EVERY * R1_WEIGHT / 2 * (slope_norms(C, real) ** 2).mean()
+    return {"critic": loss}
+
+
+def fooling(gan, C, fake, real):
+    if gan != "relativistic":
+        return OBJECTIVES[gan][1](C(fake))
+    real_scores = C(real).detach()
+    return relativistic(C(fake), real_scores)
+
+
+def restored(nets, batch, draws):
+    return nets["generator"](batch[0]), batch[1]
+
+
+def adversarial(gan, nets, batch, draws, step):
+    fake, hr = restored(nets, batch, draws)
+    return {"generator": l1(fake, hr) + 0.02 * fooling(gan, nets["critic"], fake, hr)}
+
+
+def degraded(nets, batch, draws):
+    return noisy(nets["noise"], inside(nets["degenerator"](batch[1]), MARGIN), draws, "judged"), batch[0]
+
+
+def log_spectrum(x):
+    side = x.shape[-1]
+    bell = torch.sin(torch.pi * torch.arange(1, side + 1, dtype=x.dtype) / (side + 1)) ** 2
+    waves = torch.fft.fft2((x - x.mean((2, 3), keepdim=True)) * torch.outer(bell, bell))[..., : side // 2 + 1]
+    logs = (waves.real**2 + waves.imag**2 + 1e-4).log().mean(0)
+    return logs - logs.mean()
+
+
+def unpaired(gan, spectrum, nets, batch, draws, step):
+    G, D = nets["generator"], nets["degenerator"]
+    fake, lr = degraded(nets, batch, draws)
+    loss = spectrum * ((log_spectrum(fake) - log_spectrum(lr)) ** 2).mean()
+    loss = loss + 4 * fooling(gan, nets["critic"], fake, lr)
+    made, hr = made_pair(nets, batch[2], draws)
+    cycle = 4 * 0.1 * l1(D(G(lr)), lr) if step % 4 == 0 else 0
+    return {"degenerator": loss, "noise": loss, "generator": charbonnier(G(made), hr) + cycle}
+
+
+def phases(recipe, gan="non_saturating", spectrum=1):
+    """Each gives the losses of one update, by the network that learns from them."""
+
+    def simultaneous(nets, batch, draws, step):
+        given = nets["generator"], nets.get("degenerator"), *batch
+        return {name: loss(*given) for name, loss in LOSSES[recipe].items()}
+
+    return {
+        "few_pairs": [few_pairs],
+        "adversarial": [partial(critic_phase, gan, restored), partial(adversarial, gan)],
+        "unpaired": [partial(critic_phase, gan, degraded), partial(unpaired, gan, spectrum)],
+    }.get(recipe, [simultaneous])
+
+
+def train(phases, networks, batches, make_optimizer, rates, max_norm, skip=()):
+    """The trained float64 copies of `networks`, and the generator's state after each step that moved it.
+
+    `skip` holds (step, network): the update that would move that network is left out.
+    """
     networks = {name: copy.deepcopy(network).cpu().double() for name, network in networks.items()}
     optimizers = {name: make_optimizer(network.parameters()) for name, network in networks.items()}
     history = []
-    for step, (lr, hr) in enumerate(batches):
-        if step in skip:
-            continue
-        given = networks["generator"], networks.get("degenerator"), lr.double(), hr.double()
-        found = {
-            name: torch.autograd.grad(loss(*given), list(networks[name].parameters()))
-            for name, loss in LOSSES[recipe].items()
-        }
-        for name, grads in found.items():
-            for parameter, grad in zip(networks[name].parameters(), grads, strict=True):
-                parameter.grad = grad
-            if max_norm:
-                torch.nn.utils.clip_grad_norm_(networks[name].parameters(), max_norm)
-            optimizers[name].param_groups[0]["lr"] = rates[name] * (1 - step / len(batches))
-            optimizers[name].step()
-        history.append(copy.deepcopy(networks["generator"].state_dict()))
+    for step, batch in enumerate(batches):
+        draws = Draws(0, step, torch.arange(len(batch[0]))).within("recipe")
+        for phase in phases:
+            losses = phase(networks, [images.double() for images in batch], draws, step)
+            if any((step, name) in skip for name in losses):
+                continue
+            found = {
+                name: torch.autograd.grad(loss, list(networks[name].parameters()), retain_graph=True)
+                for name, loss in losses.items()
+            }
+            for name, grads in found.items():
+                for parameter, grad in zip(networks[name].parameters(), grads, strict=True):
+                    parameter.grad = grad
+                if max_norm:
+                    torch.nn.utils.clip_grad_norm_(networks[name].parameters(), max_norm)
+                optimizers[name].param_groups[0]["lr"] = rates[name] * (1 - step / len(batches))
+                optimizers[name].step()
+            if "generator" in losses:
+                history.append(copy.deepcopy(networks["generator"].state_dict()))
     return networks, history

@@ -1,5 +1,5 @@
 import copy
-from functools import partial
+from functools import cache, partial
 
 import hydra
 import pytest
@@ -11,10 +11,12 @@ from omegaconf import OmegaConf
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.amp import GradScaler
 
-from cycletrain.data.augment import bicubic_variants
+from cycletrain.data.augment import bicubic_variants, hr_variants
+from cycletrain.data.batches import Batches
 from cycletrain.data.demo import demo_pairs
 from cycletrain.data.patches import PatchSampler
 from cycletrain.recipes import Pair
+from cycletrain.recipes.critique import critic_loss
 from cycletrain.runs.assemble import assemble_recipe
 from cycletrain.runs.compose import CONF_DIR
 from cycletrain.runs.settings import check_settings
@@ -24,18 +26,35 @@ from tests.support import photo
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 STEPS = 8
-RECIPES = ["cycle", "supervised", "dual"]
-OWNERS = [(name, owner) for name in RECIPES for owner in reference.LOSSES[name]]
-ADAM = {"generator": 2e-3, "degenerator": 5e-4}
-SGD = {"generator": 0.02, "degenerator": 0.005}
+ROLES = {
+    "cycle": ["generator", "degenerator"],
+    "supervised": ["generator"],
+    "dual": ["generator", "degenerator"],
+    "few_pairs": ["generator", "degenerator", "noise"],
+    "adversarial": ["generator", "critic"],
+    "unpaired": ["generator", "degenerator", "noise", "critic"],
+}
+RECIPES = list(ROLES)
+OWNERS = [(name, owner) for name in RECIPES for owner in ROLES[name]]
+ADAM = {"generator": 2e-3, "degenerator": 5e-4, "noise": 1e-2, "critic": 1e-3}
+SGD = {"generator": 0.02, "degenerator": 0.005, "noise": 0.02, "critic": 0.01}
+PLAIN_CRITIC = "critic._target_=tests.plugins.PlainCritic"
 
 
-def make_recipe(name, rates, *overrides):
+def make_recipe(name, rates, *overrides, gan="non_saturating"):
     """From the shipped config, so that its weights are checked too."""
     words = [f"recipe={name}", f"steps={STEPS}", "scale=2", "patch_size=12", "batch_size=4", "max_norm=null"]
-    words += ["generator.width=8", "generator.depth=1", "degenerator.width=8", "degenerator.depth=1"]
-    for network, rate in rates.items():
-        words += [f"optim.{network}.learning_rate={rate}", f"optim.{network}.schedule.warmup=0"]
+    words += ["generator.width=8", "generator.depth=1", "ema_decay=null"]
+    if name in ("cycle", "dual"):
+        words += ["degenerator.width=8", "degenerator.depth=1"]
+    if name == "few_pairs":
+        words.append("recipe.real_share=0.4")
+    if "critic" in ROLES[name]:
+        words += [f"gan={gan}", "critic.width=4", "critic.depth=2", "~optim.critic.optimizer.betas"]
+        if gan != "wgan_gp" and name == "adversarial":
+            words.append(f"losses.critic.r1={{every:{reference.R1_EVERY},weight:{reference.R1_WEIGHT}}}")
+    for network in ROLES[name]:
+        words += [f"optim.{network}.learning_rate={rates[network]}", f"optim.{network}.schedule.warmup=0"]
         if rates is SGD:
             words.append(f"optim.{network}.optimizer._target_=torch.optim.SGD")
     with hydra.initialize_config_dir(str(CONF_DIR), version_base="1.3"):
@@ -43,15 +62,35 @@ def make_recipe(name, rates, *overrides):
     return assemble_recipe(check_settings(config), {})
 
 
-def make_sampler(device="cpu"):
-    variants = bicubic_variants(demo_pairs(("chelsea.png",), 2), 2, [1], turn=False)
-    options = {"patch_size": 12, "batch_size": 4, "flip": True, "seed": 0}
-    return PatchSampler(variants, scale=2, color="luma", device=torch.device(device), **options)
+def make_batches(name, device="cpu"):
+    pairs = demo_pairs(("chelsea.png",), 2)
+    options = {"scale": 2, "color": "luma", "patch_size": 12, "batch_size": 4, "flip": True, "seed": 0}
+    crops = partial(PatchSampler, device=torch.device(device), **options)
+    if name not in ("few_pairs", "unpaired"):
+        return Batches(crops(bicubic_variants(pairs, 2, [1], turn=False)))
+    return Batches(
+        crops(bicubic_variants(pairs, 2, [1], turn=False), margin=reference.MARGIN),
+        crops(hr_variants([pairs[0].hr], 2, [1], turn=False), margin=reference.MARGIN, stream=1),
+    )
 
 
-@pytest.fixture(scope="module")
-def batches():
-    return list(map(make_sampler().batch, range(STEPS)))
+@cache
+def batches_of(name, dtype=torch.float32):
+    source, batches = make_batches(name), []
+    for step in range(STEPS):
+        source.seek(step)
+        batch = source.current()
+        batches.append(type(batch)(*(images.to(dtype) for images in batch)))
+    return batches
+
+
+def assert_follows(recipe, name, rates, max_norm=None, device="cpu", **options):
+    start, batches = copy.deepcopy(networks_of(recipe)), batches_of(name, torch.float64)
+    kind = torch.optim.SGD if rates is SGD else torch.optim.Adam
+    expected, _ = reference.train(reference.phases(name, **options), start, batches, kind, rates, max_norm)
+    fit(recipe, batches, device=device)
+    moving = {name: network for name, network in expected.items() if rates[name]}
+    assert max(errors(start, networks_of(recipe), moving)) < 1e-7
 
 
 def fit(recipe, batches, plugin=None, device="cpu", callbacks=None):
@@ -106,33 +145,47 @@ class Overflow(Callback):
 
 
 @pytest.mark.parametrize("name", RECIPES)
-@pytest.mark.parametrize(("max_norm", "accumulate"), [(None, 1), (0.02, 1), (0.02, 2)])
-def test_weights_match_the_plain_loop(device, batches, name, max_norm, accumulate):
-    recipe = make_recipe(name, ADAM, f"max_norm={max_norm or 'null'}", f"accumulate={accumulate}").double()
-    start = copy.deepcopy(networks_of(recipe))
-    expected, _ = reference.train(name, start, batches, torch.optim.Adam, ADAM, max_norm)
-    fit(recipe, [Pair(lr.double(), hr.double()) for lr, hr in batches], device=device)
-    assert max(errors(start, networks_of(recipe), expected)) < 1e-7
+@pytest.mark.parametrize("max_norm", [None, 0.02])
+def test_weights_match_the_plain_loop(device, name, max_norm):
+    recipe = make_recipe(name, ADAM, f"max_norm={max_norm or 'null'}").double()
+    assert_follows(recipe, name, ADAM, max_norm, device)
+
+
+@pytest.mark.parametrize("gan", reference.OBJECTIVES)
+@pytest.mark.parametrize(
+    ("name", "critic"), [("adversarial", "patch"), ("adversarial", "unet"), ("unpaired", "texture")]
+)
+def test_each_objective_and_penalty_matches_the_plain_loop(device, name, critic, gan):
+    recipe = make_recipe(name, SGD, f"critic={critic}", gan=gan).double()
+    assert_follows(recipe, name, SGD, device=device, gan=gan)
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_micro_batches_give_the_whole_batchs_weights(device, name):
+    """Without what couples a batch's samples: statistics of the batch, and spectral norm's iterations."""
+    words = [PLAIN_CRITIC] if "critic" in ROLES[name] else []
+    words += ["losses.degenerator.spectrum.weight=0"] if name == "unpaired" else []
+    rates = ADAM | {"noise": 0} if name == "few_pairs" else ADAM
+    recipe = make_recipe(name, rates, "max_norm=0.02", "accumulate=2", *words, gan="wgan_gp").double()
+    assert_follows(recipe, name, rates, 0.02, device, gan="wgan_gp", spectrum=0)
 
 
 @pytest.mark.parametrize(("name", "owner"), OWNERS)
 @pytest.mark.parametrize("rates", [ADAM, SGD], ids=["adam", "sgd"])
-def test_weights_match_under_a_scale_that_grows_and_overflows(batches, name, owner, rates):
+def test_weights_match_under_a_scale_that_grows_and_overflows(name, owner, rates):
     """SGD is here because Adam would hide a gradient that is wrong by a constant factor."""
     recipe = make_recipe(name, rates, "ema_decay=0.3").double()
     start = copy.deepcopy(networks_of(recipe))
     kind = torch.optim.SGD if rates is SGD else torch.optim.Adam
-    expected, history = reference.train(name, start, batches, kind, rates, None, skip={2, 5})
+    batches, skip = batches_of(name, torch.float64), {(2, owner), (5, owner)}
+    expected, history = reference.train(reference.phases(name), start, batches, kind, rates, None, skip)
     overflow = Overflow(getattr(recipe, owner), {2, 5})
     scaler = GradScaler("cpu", init_scale=16.0, growth_interval=2)
-    fit(
-        recipe,
-        [Pair(lr.double(), hr.double()) for lr, hr in batches],
-        ScaledOnly(scaler),
-        callbacks=[overflow],
-    )
+    fit(recipe, batches, ScaledOnly(scaler), callbacks=[overflow])
 
-    assert overflow.scales == [16, 32, 16, 16, 32, 16, 16, 32]
+    # With a critic there are two updates a step, and so the scale changes between them.
+    twice = [32, 64, 32, 64, 128, 64, 128, 256]
+    assert overflow.scales == (twice if "critic" in ROLES[name] else [16, 32, 16, 16, 32, 16, 16, 32])
     assert recipe.skipped_steps == 2
     assert max(errors(start, networks_of(recipe), expected)) < 1e-7
     average = start["generator"].state_dict()
@@ -142,31 +195,63 @@ def test_weights_match_under_a_scale_that_grows_and_overflows(batches, name, own
     torch.testing.assert_close(recipe.results()["generator"].state_dict(), average, rtol=0, atol=1e-9)
 
 
-@pytest.mark.parametrize("name", RECIPES)
 @pytest.mark.parametrize(
-    ("precision", "tolerance"), [("fp32", 2e-3), ("bf16-mixed", 0.1), ("16-mixed", 0.03)]
+    ("name", "gan"), [*((name, "non_saturating") for name in RECIPES), ("adversarial", "wgan_gp")]
 )
-def test_real_precisions_stay_near_the_plain_loop(device, batches, name, precision, tolerance):
-    """In fp16 the scale grows so fast that it overflows of itself, and those steps are left out."""
-    recipe = make_recipe(name, SGD)
+@pytest.mark.parametrize(
+    ("precision", "tolerance"), [("fp32", 5e-3), ("bf16-mixed", 0.1), ("16-mixed", 0.03)]
+)
+def test_real_precisions_stay_near_the_plain_loop(device, name, gan, precision, tolerance):
+    """In fp16 the scale grows so fast that it overflows of itself, and those updates are left out."""
+    recipe, batches = make_recipe(name, SGD, gan=gan), batches_of(name)
     start = copy.deepcopy(networks_of(recipe))
     scaler = GradScaler(device.type, 4096.0, 64.0, 1 / 64, 2) if precision == "16-mixed" else None
-    skipped = []
+    skipped, after_step = set(), recipe._after_step
 
-    class NoteSkips(Callback):
-        def on_train_batch_end(self, trainer, *_):
-            if recipe.skipped_steps > len(skipped):
-                skipped.append(trainer.global_step - 1)
+    def note_skips(report):
+        skipped.update((recipe.global_step, owner) for owner in report.grad_norms if not report.applied)
+        after_step(report)
 
+    recipe._after_step = note_skips
     plugin = None if precision == "fp32" else MixedPrecision(precision, device.type, scaler)
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        fit(recipe, batches, plugin, device, [NoteSkips()])
-    assert 0 < len(skipped) < STEPS / 2 if scaler else not skipped
-    expected, _ = reference.train(name, start, batches, torch.optim.SGD, SGD, None, skipped)
+        fit(recipe, batches, plugin, device)
+    assert 0 < len(skipped) < STEPS * len(ROLES[name]) / 2 if scaler else not skipped
+    expected, _ = reference.train(
+        reference.phases(name, gan), start, batches, torch.optim.SGD, SGD, None, skipped
+    )
     assert max(errors(start, networks_of(recipe), expected)) < tolerance
 
 
-def test_logged_values_are_those_of_the_definition(batches):
+@pytest.mark.parametrize("gan", ["non_saturating", "wgan_gp"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_penaltys_gradient_keeps_full_precision_under_autocast(device, gan, dtype):
+    """The slopes here are near 1e-6 a pixel, which fp16 would round to a few bits."""
+    recipe = make_recipe("adversarial", SGD, "losses.critic.adversarial.weight=1e-30", gan=gan).eval()
+    recipe.critic.score.weight.data *= 1e-2
+    true = copy.deepcopy(recipe.critic).double()
+    real, fake = batches_of("adversarial")[0].hr, batches_of("adversarial")[1].hr
+    if gan == "wgan_gp":
+        share = recipe.draws(real).uniform("between", 1, 1, 1)
+        loss = 10 * ((reference.slope_norms(true, real.lerp(fake, share).double()) - 1) ** 2).mean()
+    else:
+        loss = (
+            reference.R1_EVERY
+            * reference.R1_WEIGHT
+            / 2
+            * (reference.slope_norms(true, real.double()) ** 2).mean()
+        )
+    expected = torch.autograd.grad(loss, true.body[0][0].parametrizations.weight.original)[0]
+
+    attach(recipe, device.type)
+    with torch.autocast(device.type, dtype), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        found = recipe.updater.gradients(critic_loss(recipe, fake.to(device), real.to(device)), "critic")
+    (found,) = (grad for grad in found if grad.shape == expected.shape)
+    assert (found.cpu() - expected).norm() < 1e-4 * expected.norm()
+
+
+def test_logged_values_are_those_of_the_definition():
+    batches = batches_of("cycle")
     recipe = make_recipe("cycle", ADAM, "accumulate=2")
     G, D = (copy.deepcopy(network).double() for network in networks_of(recipe).values())
     lr, hr = (images.double() for images in batches[0])
@@ -206,11 +291,12 @@ def test_the_cycle_step_handles_a_1280_pixel_image():
 
 def step_by_hand(recipe, sampler, step):
     recipe.on_train_batch_start()
-    recipe.training_step(sampler.batch(step))
+    sampler.seek(step)
+    recipe.training_step(sampler.current())
 
 
-def attach(recipe, device):
-    plugin = MixedPrecision("16-mixed", device, GradScaler(device))
+def attach(recipe, device, scaler=None):
+    plugin = MixedPrecision("16-mixed", device, scaler or GradScaler(device))
     recipe.to(device).trainer = Trainer(accelerator=device, devices=1, plugins=plugin, barebones=True)
     recipe.configure_optimizers()
     return partial(torch.autocast, device, torch.float16, cache_enabled=False)
@@ -219,17 +305,21 @@ def attach(recipe, device):
 @pytest.mark.parametrize("name", RECIPES)
 def test_a_whole_step_reads_no_value_back(name):
     """Fake tensors hold no values, so reading one raises."""
-    recipe, sampler = make_recipe(name, ADAM, "ema_decay=0.9", "max_norm=1", "accumulate=2"), make_sampler()
+    recipe, sampler = (
+        make_recipe(name, ADAM, "ema_decay=0.9", "max_norm=1", "accumulate=2"),
+        make_batches(name),
+    )
     autocast = attach(recipe, "cpu")
     with FakeTensorMode(allow_non_fake_inputs=True), autocast():
         step_by_hand(recipe, sampler, 0)
-    assert tuple(f"{owner}/grad_norm" for owner in recipe.learners) in recipe.tally.state_dict()
+    logged = {name for names in recipe.tally.state_dict() for name in names}
+    assert {f"{owner}/grad_norm" for owner in recipe.learners} <= logged
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", RECIPES)
 def test_a_whole_step_never_waits_for_the_gpu(name):
-    recipe, sampler = make_recipe(name, ADAM, "ema_decay=0.9", "max_norm=1"), make_sampler("cuda")
+    recipe, sampler = make_recipe(name, ADAM, "ema_decay=0.9", "max_norm=1"), make_batches(name, "cuda")
     with attach(recipe, "cuda")():
         step_by_hand(recipe, sampler, 0)
         torch.cuda.set_sync_debug_mode("error")

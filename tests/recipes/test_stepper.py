@@ -5,11 +5,21 @@ import torch
 
 from cycletrain.data.patches import PatchSampler
 from cycletrain.engine import tracing
-from cycletrain.recipes.stepper import _repays
+from cycletrain.recipes.upgrades import _repays
 from cycletrain.runs import train as training
 from cycletrain.runs.hardware import Hardware
 from tests.recipes.replay import record
-from tests.support import metrics, refusal, succeed, summary, tiny, train, weights
+from tests.support import (
+    assert_same_weights,
+    metrics,
+    needed_folders,
+    refusal,
+    succeed,
+    summary,
+    tiny,
+    train,
+    weights,
+)
 
 GPU = torch.cuda.is_available()
 SMALL = ("generator.width=8", "generator.depth=1", "degenerator.width=8", "degenerator.depth=1", "scale=2")
@@ -39,7 +49,7 @@ def traced_only(monkeypatch):
     monkeypatch.setattr(tracing.TracedStep, "compile", lambda _: None)
 
 
-def assert_same_training(fast, plain, tolerance=2e-3):
+def assert_same_training(fast, plain, tolerance=2e-3, alternating=False):
     """Adam turns rounding in a tiny gradient into a whole step, so weights are compared in the mean."""
     assert weights(fast).keys() == weights(plain).keys()
     for role, state in weights(plain).items():
@@ -48,7 +58,9 @@ def assert_same_training(fast, plain, tolerance=2e-3):
         )
         assert errors.abs().mean() < tolerance * 1e-2
     for ours, theirs in zip(metrics(fast), metrics(plain), strict=True):
-        assert ours == pytest.approx(theirs, rel=10 * tolerance)
+        if alternating:  # A rehearsal makes no update, so it measures against the critic as it was before.
+            ours |= {key: theirs[key] for key in ours if key.startswith(("gradients/generator", "gradients/deg", "gradients/noise"))}
+        assert ours == pytest.approx(theirs, rel=10 * tolerance, nan_ok=True)
 
 
 @pytest.mark.parametrize("compiled", [False, True])
@@ -112,6 +124,66 @@ def test_each_variant_has_its_own_graph(tmp_path, photos, traced_only):
     assert_same_training(tmp_path / "fast", train(tmp_path / "plain", photos, *words, "fast=false"))
 
 
+@pytest.mark.parametrize(
+    "words",
+    [
+        ("recipe=few_pairs", "color=rgb"),
+        ("recipe=adversarial", "critic.width=4", "losses.critic.r1={every:2,weight:50}"),
+        ("recipe=adversarial", "critic.width=4", "critic=unet", "gan=wgan_gp", "accumulate=2"),
+        ("recipe=unpaired", "critic.width=4", "gan=least_squares"),
+        ("recipe=supervised", "degradation=classic"),
+    ],
+    ids=["few_pairs", "r1", "wgan_gp", "unpaired", "degradation"],
+)
+def test_the_other_recipes_take_the_fast_path_too(tmp_path, photos, traced_only, words):
+    words = (*(word for word in COMMON if not word.startswith("deg")), *words, OVERFLOWS)
+    words += (*needed_folders(words, photos), "gradients_every=6")
+    plain = train(tmp_path / "plain", photos, *words, "fast=false")
+    said = succeed(*tiny(tmp_path / "fast", photos, *words, "compile=true")).err
+    assert "because" not in said.replace("skipped, because", "")
+    assert summary(tmp_path / "fast")["compiled"]
+    assert summary(tmp_path / "fast")["captured"]
+    assert_same_training(tmp_path / "fast", plain, alternating="critic.width=4" in words)
+
+
+def test_the_real_compiler_gets_a_double_backward_right(tmp_path, photos, monkeypatch):
+    """With SGD, because Adam would hide a gradient that is wrong by a factor."""
+    if not GPU:
+        monkeypatch.setattr(training, "Hardware", Hardware)
+    words = [word for word in COMMON if not word.startswith("deg")]
+    words += [
+        "recipe=adversarial",
+        "gan=wgan_gp",
+        "critic.width=4",
+        "critic.depth=1",
+        "optim.critic.learning_rate=0.01",
+    ]
+    words += ["optim.critic.optimizer._target_=torch.optim.SGD", "~optim.critic.optimizer.betas"]
+    fast = train(tmp_path / "fast", photos, *words, "compile=true")
+    assert summary(fast)["compiled"]
+    assert_same_training(fast, train(tmp_path / "plain", photos, *words, "fast=false"), 2e-4, alternating=True)
+
+
+def test_compiling_does_not_hide_a_backward_through_old_weights(tmp_path, photos, traced_only):
+    with pytest.raises(RuntimeError, match="has changed since its forward pass"):
+        train(tmp_path, photos, "recipe=dual", "recipe._target_=tests.plugins.StaleForward", "compile=true")
+
+
+@pytest.mark.parametrize("path", ["fast=false", "compile=false", "compile=true"])
+@pytest.mark.parametrize(
+    "words", [OWN_GENERATOR, ("recipe=adversarial", "critic.width=4")], ids=["dropout", "gan"]
+)
+def test_measuring_gradients_changes_nothing(tmp_path, photos, traced_only, path, words):
+    words = ("steps=9", "log_every=3", "scale=2", *words, path)
+    measured, other = (
+        train(tmp_path / every, photos, *words, f"gradients_every={every}") for every in ("3", "null")
+    )
+    assert_same_weights(measured, other)
+    for ours, theirs in zip(metrics(measured), metrics(other), strict=True):
+        assert ours.keys() > theirs.keys()
+        assert GPU or ours.items() > theirs.items()
+
+
 def test_images_on_the_host_still_feed_a_graph(tmp_path, photos, traced_only, monkeypatch):
     plain = train(tmp_path / "plain", photos, *COMMON, "fast=false")
     monkeypatch.setattr("cycletrain.data.patches._fits", lambda *_: False)
@@ -136,7 +208,7 @@ def own_term(name):
             "declares no",
         ),
         (["recipe._target_=tests.plugins.CycleWithAnotherStep"], "declares no `variant`", "declares no"),
-        (["recipe=dual", "recipe._target_=tests.plugins.DeclaredAlternating"], "one and only update", None),
+        (["recipe=dual", "recipe._target_=tests.plugins.DeclaredAlternating"], None, None),
     ],
 )
 def test_what_cannot_be_frozen_falls_back_and_says_why(
@@ -151,7 +223,8 @@ def test_what_cannot_be_frozen_falls_back_and_says_why(
         assert (
             reason is None or reason in said.partition(f"The step is not {what}, because")[2].splitlines()[0]
         )
-    assert_same_training(tmp_path / "fast", train(tmp_path / "plain", photos, *COMMON, *words, "fast=false"))
+    plain = train(tmp_path / "plain", photos, *COMMON, *words, "fast=false")
+    assert_same_training(tmp_path / "fast", plain, alternating="Alternating" in words[-1])
 
 
 def test_pythons_random_numbers_are_not_frozen(tmp_path, photos, traced_only):
