@@ -17,6 +17,7 @@ data:
   val_lr: null
   flip: auto  # flips and quarter turns; auto: only when LR is made here
   invert: false  # true: half of the patches are negatives
+  overfit: false  # true: train and validate on one patch
   zooms: auto  # factors by which HR is also shrunk; auto: six, for a small set whose LR is made here
 
 scale: 4

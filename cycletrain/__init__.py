@@ -10,12 +10,14 @@ if TYPE_CHECKING:
     from cycletrain.doctor.lightning import DoctorCallback
     from cycletrain.engine.lightning import lightning_updater
     from cycletrain.engine.updater import StepReport, Updater
+    from cycletrain.runs.model import Model
 
 __version__ = "0.1.0"
 __all__ = [
     "Doctor",
     "DoctorCallback",
     "Finding",
+    "Model",
     "StepReport",
     "Updater",
     "check_function",
@@ -28,6 +30,7 @@ _HOMES = {
     "DoctorCallback": "cycletrain.doctor.lightning",
     "Finding": "cycletrain.doctor.findings",
     "check_function": "cycletrain.doctor.functions.check",
+    "Model": "cycletrain.runs.model",
     "StepReport": "cycletrain.engine.updater",
     "Updater": "cycletrain.engine.updater",
     "lightning_updater": "cycletrain.engine.lightning",

@@ -204,3 +204,21 @@ class _OnlyOnce(torch.autograd.Function):
 
 def not_retainable(prediction, target):
     return F.l1_loss(_OnlyOnce.apply(prediction), target)
+
+
+class OutOfPlace(nn.Sequential):
+    def __init__(self, channels, scale):
+        super().__init__(nn.Conv2d(channels, channels * scale**2, 3, padding=1), nn.PixelShuffle(scale))
+
+    def forward(self, lr):
+        return super().forward(2 * lr)
+
+
+class InPlace(OutOfPlace):
+    def forward(self, lr):
+        return nn.Sequential.forward(self, lr.mul_(2))
+
+
+class SizeBound(OutOfPlace):
+    def forward(self, lr):
+        return super().forward(lr) + (0.1 if lr.shape[-1] > 40 else 0)

@@ -4,14 +4,14 @@ import argparse
 import json
 from pathlib import Path
 
+from cycletrain.cli.model_arguments import add_model
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a run folder, a weights file, or the word bicubic")
+    add_model(parser)
     parser.add_argument("hr_dir", metavar="HR_DIR", type=Path, help="the true images")
     parser.add_argument("--lr", metavar="DIR", type=Path, help="their LR partners (default: made by bicubic)")
-    parser.add_argument("--scale", type=int, choices=(2, 3, 4, 8), help="needed for bicubic")
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
-    parser.add_argument("--trust", action="store_true", help="let MODEL build a class that is not ours")
 
 
 def run(arguments: argparse.Namespace) -> None:

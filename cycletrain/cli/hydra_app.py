@@ -4,12 +4,14 @@ import argparse
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import cast
+from unittest.mock import patch
 
 import hydra
 import yaml
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
 from hydra.types import RunMode
@@ -69,10 +71,16 @@ def launch(arguments: argparse.Namespace) -> None:
             raise
 
     try:
-        with _command_line([*flags, *_HYDRA_SETTINGS, *overrides]):
+        with _command_line([*flags, *_HYDRA_SETTINGS, *overrides]), _headers_after_a_bom():
             job()
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         raise Refusal(explain(error)) from error
+    except UnicodeDecodeError as error:
+        if arguments.config_dir is None:
+            raise
+        raise Refusal(
+            f"A config in {arguments.config_dir} is not UTF-8. Save it in that encoding."
+        ) from error
     except (Refusal, OSError):
         if not refusals:
             raise
@@ -106,6 +114,17 @@ def _refuse_shadowed_files(folder: Path) -> None:
                 f"{own} would be ignored, because cycletrain has a config of that name. Rename it."
             )
     refuse_all(str(folder), problems)
+
+
+def _headers_after_a_bom() -> AbstractContextManager[object]:
+    """Windows editors start a file with a mark, behind which Hydra silently misses `# @package`.
+
+    No public hook sees a file's text.
+    """
+    read = FileConfigSource._get_header_dict
+    return patch.object(
+        FileConfigSource, "_get_header_dict", staticmethod(lambda text: read(text.removeprefix("\ufeff")))
+    )
 
 
 @contextmanager

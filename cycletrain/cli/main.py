@@ -6,10 +6,19 @@ import sys
 from collections.abc import Sequence
 
 from cycletrain import __version__
-from cycletrain.cli import bugs, doctor, evaluate, train
+from cycletrain.cli import bugs, compare, doctor, downscale, evaluate, export, train, upscale
 from cycletrain.errors import Refusal
 
-_COMMANDS = {"train": train, "evaluate": evaluate, "bugs": bugs, "doctor": doctor}
+_COMMANDS = {
+    "train": train,
+    "evaluate": evaluate,
+    "upscale": upscale,
+    "downscale": downscale,
+    "export": export,
+    "compare": compare,
+    "bugs": bugs,
+    "doctor": doctor,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

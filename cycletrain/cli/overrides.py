@@ -1,5 +1,6 @@
 """Between the user's words and Hydra's: paths on the way in, errors on the way out."""
 
+import os
 import re
 from typing import cast
 
@@ -13,8 +14,8 @@ from cycletrain.runs.compose import CONF_DIR, default_config
 from cycletrain.runs.keys import Config, leaves
 from cycletrain.runs.settings import unknown_key
 
-_FOLDER_KEYS = ("data.hr", "data.lr", "data.extra_hr", "data.val_hr", "data.val_lr")
-_PATH_KEYS = (*_FOLDER_KEYS, "run_dir", "resume", "init_from")
+_LIST_KEYS = ("data.hr", "data.lr", "data.extra_hr")
+_PATH_KEYS = (*_LIST_KEYS, "data.val_hr", "data.val_lr", "run_dir", "resume", "init_from")
 
 
 def quote_paths(overrides: list[str], *, sweep: bool) -> list[str]:
@@ -22,10 +23,25 @@ def quote_paths(overrides: list[str], *, sweep: bool) -> list[str]:
     quoted = []
     for override in overrides:
         key, equals, value = override.partition("=")
-        if equals and key.lstrip("+") in _PATH_KEYS and not re.match(r"""['"]|\[.*\]$|.*\$\{""", value):
-            override = f"{key}={','.join(map(_quote, value.split(',') if sweep else [value]))}"
-        quoted.append(override)
+        name = key.lstrip("+")
+        if equals and name in _PATH_KEYS:
+            value = _quote_value(value, sweep=sweep and name != "run_dir", may_be_list=name in _LIST_KEYS)
+        quoted.append(f"{key}{equals}{value}")
     return quoted
+
+
+def _quote_value(value: str, *, sweep: bool, may_be_list: bool) -> str:
+    """A path that exists is taken as it stands, whatever else its commas and brackets could mean."""
+    if "${" in value:
+        return value
+    if value and os.path.exists(os.path.expanduser(value)):  # noqa: PTH110, PTH111 (Path's raise on odd names)
+        return _quote(value)
+    if value.startswith(("'", '"')):
+        return value
+    if may_be_list and re.fullmatch(r"\[.*\]", value):
+        items = re.fullmatch(r"\[([^\[\]'\"]+)\]", value)
+        return f"[{','.join(_quote(item.strip()) for item in items[1].split(','))}]" if items else value
+    return ",".join(map(_quote, value.split(",") if sweep else [value]))
 
 
 def _quote(path: str) -> str:

@@ -13,12 +13,12 @@ examples:
 
 groups:
   recipe       cycle, supervised, dual, few_pairs, unpaired, adversarial
-  generator    small, compact, edsr, rrdb
+  generator    small, compact, edsr, rrdb, spandrel
   degenerator  conv, linear, linear_wide, blur
   critic       patch, unet, texture
   gan          non_saturating, hinge, least_squares, relativistic, wgan_gp
   degradation  classic, realesrgan
-  experiment   speedrun_cpu, speedrun_gpu, or your own files through --config-dir
+  experiment   overfit, div2k, speedrun_cpu, speedrun_gpu, or your own files through --config-dir
 
 `cycletrain train --cfg job` prints every key with its value."""
 

@@ -1,7 +1,6 @@
 """Reading an HR folder, and pairing it with an LR folder."""
 
 import re
-import unicodedata
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -10,8 +9,9 @@ from typing import TypeVar
 from tqdm import tqdm
 
 from cycletrain.errors import Refusal
+from cycletrain.images.listing import list_folder
 from cycletrain.images.pixels import ImagePair, Pixels, crop_to_multiple, narrow
-from cycletrain.images.read import SUFFIXES, read_image
+from cycletrain.images.read import read_image
 from cycletrain.images.resize import bicubic_down
 
 # DIV2K names the LR of 0001.png 0001x4.png.
@@ -71,27 +71,17 @@ def bicubic_pair(name: str, hr: Pixels, scale: int) -> ImagePair:
 
 
 def _list_images(folder: Path, problems: list[str]) -> dict[str, Path]:
-    """The folder's images by stem. Hidden files and those of other kinds are passed over."""
     try:
-        entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
-    except FileNotFoundError:
-        problems.append(f"{folder} does not exist.")
+        listing = list_folder(folder)
+    except Refusal as refusal:
+        problems.append(str(refusal))
         return {}
-    except OSError as error:
-        problems.append(f"{folder} cannot be listed as a folder: {error.strerror}.")
-        return {}
-    files: dict[str, Path] = {}
-    for entry in entries:
-        if entry.suffix.lower() in SUFFIXES and not entry.is_dir():
-            # macOS and Linux spell accented names differently.
-            first = files.setdefault(unicodedata.normalize("NFC", entry.stem), entry)
-            if first != entry:
-                problems.append(f"{first} and {entry} have the same stem. Rename or remove one.")
-    if not files:
-        inside = [entry.name for entry in entries if entry.is_dir()]
-        hint = f" Subfolders are not searched; it has {', '.join(inside[:8])}." if inside else ""
+    problems += listing.clashes()
+    if not listing.images:
+        inside = ", ".join(entry.name for entry in listing.folders[:8])
+        hint = f" Subfolders are not searched; it has {inside}." if inside else ""
         problems.append(f"{folder} holds no PNG, JPEG, WebP, TIFF or BMP images.{hint}")
-    return dict(sorted(files.items()))
+    return {stem: paths[0] for stem, paths in listing.images.items()}
 
 
 def _match(

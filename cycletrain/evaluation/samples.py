@@ -1,36 +1,60 @@
-"""A picture that shows what the networks make of one image."""
+"""Pictures that show what the networks make of one image."""
+
+from typing import TypeAlias
 
 import torch.nn.functional as F
 from PIL import Image, ImageDraw
 from torch import Tensor
 
 from cycletrain.evaluation.protocol import bicubic_output
-from cycletrain.images.pixels import Color, ImagePair, luma, to_pixels, to_tensor
+from cycletrain.images.pixels import Color, ImagePair, to_pixels, to_tensor, with_luma
 
-_SIDE = 192
+Crops: TypeAlias = dict[str, Image.Image]
+"""One region at HR's true pixel size, by what made it."""
+
+_SIDE = 256
 _GAP = 4
 _LABEL_HEIGHT = 18
 
 
-def sample_strip(pair: ImagePair, output: Tensor, degraded: Tensor | None, color: Color) -> Image.Image:
-    """Labelled crops from the middle of the image, side by side, at HR's true pixel size."""
-    height, width = pair.hr.shape[:2]
-    scale = height // len(pair.lr)
-    bicubic = bicubic_output(pair.lr, scale)
+def sample_crops(pair: ImagePair, output: Tensor, degraded: Tensor | None, color: Color) -> Crops:
+    """Of the image's most detailed region. A luma network's output gets its chroma as `upscale` gives it."""
+    scale = len(pair.hr) // len(pair.lr)
+    lr = to_tensor(pair.lr, "rgb")
+    rows, columns = _busiest(lr, _SIDE // scale)
+
+    def crop(image: Tensor) -> Tensor:
+        unit = image.shape[-1] // lr.shape[-1]
+        kept = image[..., rows.start * unit : rows.stop * unit, columns.start * unit : columns.stop * unit]
+        return F.interpolate(kept.cpu().float(), scale_factor=scale // unit)
+
+    def coloured(image: Tensor, chroma: Tensor) -> Tensor:
+        return with_luma(chroma, crop(image)) if color == "luma" else crop(image)
+
+    bicubic = crop(bicubic_output(pair.lr, scale))
     panels = {
-        "LR": to_tensor(pair.lr, color),
-        "degenerator": degraded,
-        "bicubic": luma(bicubic) if color == "luma" else bicubic,
-        "generator": output,
-        "HR": to_tensor(pair.hr, color),
+        "LR": crop(lr),
+        "degenerator": None if degraded is None else coloured(degraded, crop(lr)),
+        "bicubic": bicubic,
+        "generator": coloured(output, bicubic),
+        "HR": crop(to_tensor(pair.hr, "rgb")),
     }
-    shown = {label: image for label, image in panels.items() if image is not None}
-    rows, columns = min(height, _SIDE), min(width, _SIDE)
-    top, left = (height - rows) // 2, (width - columns) // 2
-    strip = Image.new("RGB", (len(shown) * (columns + _GAP) - _GAP, rows + _LABEL_HEIGHT), "white")
-    for place, (label, image) in enumerate(shown.items()):
-        crop = F.interpolate(image, (height, width))[..., top : top + rows, left : left + columns]
-        x = place * (columns + _GAP)
-        strip.paste(Image.fromarray(to_pixels(crop.expand(-1, 3, -1, -1))), (x, _LABEL_HEIGHT))
-        ImageDraw.Draw(strip).text((x + 2, 3), label, fill="black")
+    return {label: Image.fromarray(to_pixels(image)) for label, image in panels.items() if image is not None}
+
+
+def sample_strip(crops: Crops) -> Image.Image:
+    width, height = crops["HR"].size
+    strip = Image.new("RGB", (len(crops) * (width + _GAP) - _GAP, height + _LABEL_HEIGHT), "white")
+    for place, (label, crop) in enumerate(crops.items()):
+        strip.paste(crop, (place * (width + _GAP), _LABEL_HEIGHT))
+        ImageDraw.Draw(strip).text((place * (width + _GAP) + 2, 3), label, fill="black")
     return strip
+
+
+def _busiest(lr: Tensor, side: int) -> tuple[slice, slice]:
+    height, width = (min(side, length) for length in lr.shape[-2:])
+    grey, stride = lr.mean(1, keepdim=True), max(side // 4, 1)
+    detail = (grey - F.avg_pool2d(grey, 3, 1, 1, count_include_pad=False)).abs()
+    regions = F.avg_pool2d(detail, (height, width), stride)[0, 0]
+    top, left = (stride * index for index in divmod(int(regions.argmax()), regions.shape[1]))
+    return slice(top, top + height), slice(left, left + width)

@@ -1,7 +1,7 @@
 """Images as integer arrays, and their conversion to what networks see."""
 
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import torch
@@ -28,6 +28,23 @@ class ImagePair:
 class NamedImage:
     name: str
     pixels: Pixels
+
+
+@dataclass(frozen=True)
+class Picture:
+    """All that a file says of how an image looks."""
+
+    samples: Pixels
+    """Grey or RGB, and then alpha if there is any."""
+    icc_profile: bytes | None = None
+
+    @property
+    def colour(self) -> Pixels:
+        return split_alpha(self.samples)[0]
+
+
+def split_alpha(samples: Pixels) -> tuple[Pixels, Pixels | None]:
+    return (samples, None) if samples.shape[2] % 2 else (samples[..., :-1], samples[..., -1:])
 
 
 def peak(pixels: Pixels) -> int:
@@ -64,6 +81,11 @@ def luma(image: Tensor) -> Tensor:
     return (16 + 65.481 * red + 128.553 * green + 24.966 * blue) / 255
 
 
+def as_grey(rgb: Tensor) -> Tensor:
+    """The full-range grey of the same luma."""
+    return (luma(rgb) * 255 - 16) / 219
+
+
 def with_luma(rgb: Tensor, wanted: Tensor) -> Tensor:
     """The image that has this luma and the chroma of `rgb`. Adding grey changes luma alone."""
     return rgb + (wanted - luma(rgb)) * (255 / 219)
@@ -81,10 +103,10 @@ def to_tensor(pixels: Pixels, color: Color, dtype: torch.dtype = torch.float32) 
     return standard_layout(luma(image) if color == "luma" else image.expand(-1, 3, -1, -1))
 
 
-def to_pixels(image: Tensor) -> Pixels:
-    """The 8-bit pixels of a 1 x C x H x W image."""
-    levels = (round_to_8_bits(image[0].nan_to_num()) * 255).round()
-    return levels.to("cpu", torch.uint8).permute(1, 2, 0).numpy()
+def to_pixels(image: Tensor, dtype: np.dtype[Any] | type[np.uint8] = np.uint8) -> Pixels:
+    """The pixels of a 1 x C x H x W image, with halves rounded up."""
+    levels = image[0].cpu().double().nan_to_num().clamp_(0, 1).mul_(np.iinfo(dtype).max).add_(0.5)
+    return levels.permute(1, 2, 0).numpy().astype(dtype)
 
 
 def round_to_8_bits(image: Tensor) -> Tensor:

@@ -6,13 +6,15 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from cycletrain.errors import Refusal
-from cycletrain.images.pixels import Pixels
+from cycletrain.images.pixels import Picture, Pixels
 
-SUFFIXES = frozenset({".png", ".jpg", ".jpeg", ".webp", ".tif", ".tiff", ".bmp"})
+MOST_PIXELS = 250_000_000
+"""The largest sensors have 200 million. A file of a few kilobytes can claim billions."""
 _FORMATS = ("PNG", "JPEG", "WEBP", "TIFF", "BMP")
+_PREMULTIPLIED = 1
 
 # EXIF orientation: whether to swap the axes, and then which of them to reverse.
 _UPRIGHT: dict[int, tuple[bool, tuple[int, ...]]] = {
@@ -25,19 +27,30 @@ _UPRIGHT: dict[int, tuple[bool, tuple[int, ...]]] = {
     8: (True, (0,)),
 }
 
-# Pillow warns from 89 megapixels, which real cameras reach. Its refusal at twice that size still holds.
+# Pillow warns from 89 megapixels, which real cameras reach, and refuses twice that.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+if Image.MAX_IMAGE_PIXELS is not None:
+    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MOST_PIXELS // 2)
 
 
 def read_image(path: Path) -> Pixels:
     """The upright image at its own depth, as RGB or grey. Alpha is dropped."""
+    return read_picture(path).colour
+
+
+def read_picture(path: Path) -> Picture:
     try:
         content = path.read_bytes()
     except OSError as error:
         raise Refusal(f"{path} cannot be read: {error.strerror}.") from error
     try:
         with Image.open(io.BytesIO(content), formats=_FORMATS) as image:
-            return _decode(image, content)
+            if image.width * image.height > MOST_PIXELS:
+                raise Image.DecompressionBombError
+            samples = _decode(image, content)
+            return Picture(samples, _fitting(image.info.get("icc_profile"), samples))
+    except Image.DecompressionBombError as error:
+        raise Refusal(f"{path} is too large: the limit is {MOST_PIXELS // 10**6} megapixels.") from error
     except UnidentifiedImageError as error:
         raise Refusal(f"{path} cannot be read: it is not a PNG, JPEG, WebP, TIFF or BMP image.") from error
     except Exception as error:  # Decoders raise all kinds of errors for damaged files.
@@ -47,37 +60,51 @@ def read_image(path: Path) -> Pixels:
 def _decode(image: Image.Image, content: bytes) -> Pixels:
     if image.mode in ("F", "I"):
         raise ValueError("its samples are floating-point, signed or 32-bit; save it with 8 or 16 bits")
-    if _has_deep_channels(image, content):
-        return _decode_deep(image, content)
-    image = ImageOps.exif_transpose(image)
+    if _is_beyond_pillow(image, content):
+        return _decode_with_codecs(image, content)
+    ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith("I;16"):
         return np.asarray(image).astype(np.uint16)[..., None]
-    if image.mode == "P":
-        image = image.convert("RGBA")
-    grey = image.mode in ("1", "L", "LA")
-    return np.atleast_3d(np.asarray(image.convert("L" if grey else "RGB")))
+    if image.mode == "CMYK" and (profile := image.info.get("icc_profile")) and profile[16:20] == b"CMYK":
+        image = (
+            ImageCms.profileToProfile(
+                image, io.BytesIO(profile), ImageCms.createProfile("sRGB"), outputMode="RGB"
+            )
+            or image
+        )
+    mode = ("L" if image.mode in ("1", "L", "LA") else "RGB") + ("A" if image.has_transparency_data else "")
+    return np.atleast_3d(np.asarray(image if image.mode == mode else image.convert(mode)))
 
 
-def _has_deep_channels(image: Image.Image, content: bytes) -> bool:
-    """Whether the file has several 16-bit channels, which Pillow would silently cut to 8 bits."""
-    if image.mode not in ("RGB", "RGBA", "LA"):
-        return False
+def _is_beyond_pillow(image: Image.Image, content: bytes) -> bool:
+    """Pillow silently cuts several 16-bit channels to 8 bits, and misreads some grey PNGs' transparency."""
     if image.format == "PNG":
-        return content[24] == 16  # The bit depth, in the header chunk that every PNG starts with.
-    return image.format == "TIFF" and 16 in np.ravel(image.getexif().get(ExifTags.Base.BitsPerSample, 8))
+        depth, kind = content[24:26]  # In the header chunk, which every PNG starts with.
+        return (depth == 16 and kind != 0) or (kind == 0 and "transparency" in image.info)
+    bits = np.ravel(image.getexif().get(ExifTags.Base.BitsPerSample, 8))
+    return image.format == "TIFF" and image.mode in ("RGB", "RGBA", "LA") and 16 in bits
 
 
-def _decode_deep(image: Image.Image, content: bytes) -> Pixels:
+def _decode_with_codecs(image: Image.Image, content: bytes) -> Pixels:
     import imagecodecs
 
     tags = image.getexif()
     samples: NDArray[np.uint16]
     if image.format == "PNG":
-        samples = imagecodecs.png_decode(content)
+        samples = np.atleast_3d(imagecodecs.png_decode(content))
     else:
         samples = imagecodecs.tiff_decode(content, index=0)
         if tags.get(ExifTags.Base.PlanarConfiguration) == 2:
             samples = samples.transpose(1, 2, 0)
-    samples = samples[..., : 3 if samples.shape[2] >= 3 else 1]
+        samples = samples[..., : len(image.mode)]
+        if _PREMULTIPLIED in np.ravel(tags.get(ExifTags.Base.ExtraSamples, 0)):
+            straight = samples[..., :-1] * np.float32(65535) / samples[..., -1:].clip(min=1)
+            samples[..., :-1] = straight.round().clip(max=65535)
     swap, reverse = _UPRIGHT.get(tags.get(ExifTags.Base.Orientation, 1), (False, ()))
     return np.flip(samples.swapaxes(0, 1) if swap else samples, reverse)
+
+
+def _fitting(profile: object, samples: Pixels) -> bytes | None:
+    """A profile of another colour space, such as the CMYK that the file was in, no longer describes it."""
+    space = b"RGB " if samples.shape[2] >= 3 else b"GRAY"
+    return profile if isinstance(profile, bytes) and profile[16:20] == space else None

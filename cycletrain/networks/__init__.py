@@ -8,6 +8,7 @@ from cycletrain.networks.edsr import EDSR
 from cycletrain.networks.linear import LinearDegenerator
 from cycletrain.networks.noise import SensorNoise
 from cycletrain.networks.rrdb import RRDB
+from cycletrain.networks.spandrel import Spandrel
 
 __all__ = [
     "EDSR",
@@ -18,6 +19,7 @@ __all__ = [
     "LinearDegenerator",
     "PatchCritic",
     "SensorNoise",
+    "Spandrel",
     "TextureCritic",
     "UNetCritic",
 ]

@@ -18,7 +18,7 @@ class RRDB(nn.Module):
     def __init__(self, channels: int, scale: int, width: int = 64, depth: int = 23, growth: int = 32) -> None:
         super().__init__()
         require_counts(channels=channels, width=width, depth=depth, growth=growth)
-        self.stages = upscaling_stages(scale)
+        self.stages, self.growth = upscaling_stages(scale), growth
         self.conv_first = conv3x3(channels, width)
         self.body = nn.Sequential(*(_TripleBlock(width, growth) for _ in range(depth)))
         self.conv_body = conv3x3(width, width)

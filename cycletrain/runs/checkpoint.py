@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import warnings
 import zipfile
 from pathlib import Path
 from typing import Any, TypedDict
@@ -30,7 +31,8 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     if not zipfile.is_zipfile(path) and path.suffix != ".ckpt":
         raise Refusal(f"{path} is not a model. Give a run folder, a .safetensors file or a checkpoint.")
     try:
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+        with warnings.catch_warnings(action="ignore"):
+            checkpoint = torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         raise Refusal(
             f"{path} is damaged, or holds objects other than tensors and plain values. It was not loaded."
@@ -40,6 +42,14 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     record = checkpoint.get(RECORD_KEY) if isinstance(checkpoint, dict) else None
     require_known_format(record.get("format_version") if isinstance(record, dict) else None, path)
     return checkpoint
+
+
+def is_our_checkpoint(path: Path) -> bool:
+    try:
+        read_checkpoint(path)
+    except Refusal:
+        return False
+    return True
 
 
 def write_checkpoint(checkpoint: dict[str, Any], path: Path) -> None:

@@ -40,9 +40,12 @@ def _open(model: str, scale: int | None, trust: bool) -> tuple[Callable[[ImagePa
         if scale is None:
             raise Refusal("bicubic needs --scale: 2, 3, 4 or 8.")
         return lambda pair: bicubic_output(pair.lr, scale), scale
-    saved = read_model(Path(model)).get("generator")
+    networks = read_model(Path(model), trust=trust)
+    saved = networks.get("generator")
     if saved is None:
-        raise Refusal(f"{model} holds a degenerator. Scoring needs generator.safetensors, or the run folder.")
+        raise Refusal(
+            f"{model} holds a {next(iter(networks))}. Scoring needs generator.safetensors, or the run folder."
+        )
     if scale not in (None, saved.scale):
         raise Refusal(f"--scale is {scale}, but {saved.path} was trained for scale {saved.scale}.")
     generator = saved.rebuild(trust=trust).to(best_device())

@@ -43,6 +43,10 @@ class RunFolder:
     def kernel(self) -> Path:
         return self.path / "kernel.png"
 
+    @property
+    def report(self) -> Path:
+        return self.path / "report.html"
+
     def weights(self, network: str) -> Path:
         return self.path / f"{network}.safetensors"
 

@@ -10,9 +10,13 @@ from cycletrain.errors import Refusal
 FORMAT_VERSION: Final = 1
 
 
+class NotOurs(Refusal):
+    """A sound file that has no format version."""
+
+
 def require_known_format(version: object, path: Path) -> None:
     if not str(version).isdecimal():
-        raise Refusal(f"{path} was not written by cycletrain: it has no format version.")
+        raise NotOurs(f"{path} was not written by cycletrain: it has no format version.")
     if int(str(version)) > FORMAT_VERSION:
         raise Refusal(
             f"{path} has format version {version}, and this cycletrain reads up to {FORMAT_VERSION}. "

@@ -14,6 +14,7 @@ from cycletrain.runs.folder import RunFolder, replacing
 from cycletrain.runs.hardware import Hardware
 from cycletrain.runs.interruption import Interruption
 from cycletrain.runs.metrics_file import MetricsFile
+from cycletrain.runs.pages.report import write_report
 from cycletrain.runs.progress import ProgressBar, Stopwatch
 from cycletrain.runs.referee import Referee
 from cycletrain.runs.results import write_results
@@ -102,7 +103,10 @@ class Monitor(Callback):
 
     def publish(self, step: int, validation: Validation | None = None) -> None:
         """Write the weights as they are now, and their scores."""
-        self.scores = (validation or self._validator.validate(self._recipe.results())).scores
+        if validation is None:
+            validation = self._validator.validate(self._recipe.results())
+            self._show(step, validation)
+        self.scores = validation.scores
         facts = {
             "steps": step,
             "skipped_steps": int(self._recipe.skipped_steps),
@@ -137,10 +141,14 @@ class Monitor(Callback):
         self._metrics.append(step, row)
         self._tracker.log(step, row, validation)
         if validation:
-            if validation.kernel:
-                with replacing(self._folder.kernel) as file:
-                    validation.kernel.save(file, "PNG")
+            self._show(step, validation)
             logger.info("Step %d: %s", step, describe_scores(validation.scores))
+
+    def _show(self, step: int, validation: Validation) -> None:
+        write_report(self._settings, list(self._recipe.learners), step, validation)
+        if validation.kernel:
+            with replacing(self._folder.kernel) as file:
+                validation.kernel.save(file, "PNG")
 
     def _close(self) -> None:
         self.interruption.stop_listening()

@@ -51,6 +51,7 @@ class DataSettings(_Section):
     val_lr: Location | None
     flip: Literal["auto", True, False]
     invert: bool = False
+    overfit: bool = False
     zooms: Literal["auto"] | Annotated[list[Annotated[Number, Field(gt=0, le=1)]], Field(min_length=1)]
 
 

@@ -18,6 +18,7 @@ logger = logging.getLogger(__name__)
 
 _MOST_HELD_OUT = 5
 _FEW = 10
+_LEAST_SCORED = 8
 _Image = TypeVar("_Image", ImagePair, NamedImage)
 
 
@@ -69,6 +70,9 @@ def read_sources(settings: Settings, kind: str) -> Sources:
         extra_hr, lambda each: min(each.pixels.shape[:2]) // scale, settings, "extra image"
     )
     unpaired_lr = _large_enough(unpaired_lr, lambda each: min(each.pixels.shape[:2]), settings, "LR image")
+    if data.overfit:
+        pairs = validation = [_middle(pairs[0], max(settings.patch_size, _LEAST_SCORED), scale)]
+        return Sources(pairs, extra_hr, unpaired_lr, validation, partners is not None)
     if not validation:
         pairs, validation = _hold_out(pairs, scale, precious=kind == "few_pairs")
     real_validation = (data.val_lr if data.val_hr else partners) is not None
@@ -109,6 +113,12 @@ def _large_enough(
         count = f"{len(small)} of {len(images)} {noun}s"
         logger.warning("Left out %s, smaller than the patch (%s): %s", count, need, names)
     return [image for image in images if lr_side(image) >= settings.patch_size]
+
+
+def _middle(pair: ImagePair, side: int, scale: int) -> ImagePair:
+    top, left = (max(length - side, 0) // 2 for length in pair.lr.shape[:2])
+    hr = pair.hr[top * scale : (top + side) * scale, left * scale : (left + side) * scale]
+    return ImagePair(pair.name, pair.lr[top : top + side, left : left + side], hr)
 
 
 def _hold_out(

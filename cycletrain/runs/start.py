@@ -78,7 +78,7 @@ def _read_initial_weights(settings: Settings) -> dict[str, SavedNetwork]:
     path = Path(settings.init_from)
     if path.name == "bicubic" and not path.exists():
         raise Refusal("init_from is bicubic, which has no weights. Name a run folder or a weights file.")
-    return read_model(path)
+    return read_model(path, trust=settings.trust)
 
 
 def _resume(request: Request, folder: RunFolder) -> Start:

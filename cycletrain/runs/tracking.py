@@ -10,6 +10,7 @@ from typing import Literal, TypeAlias
 import wandb
 
 from cycletrain.errors import Refusal
+from cycletrain.evaluation.samples import sample_strip
 from cycletrain.runs.settings import Settings, WandbSettings
 from cycletrain.runs.validation import Validation
 
@@ -71,7 +72,9 @@ class Tracker:
             row: dict[str, object] = {"trainer/global_step": step, **values}
             if validation:
                 samples = validation.samples.items()
-                row["val/samples"] = [wandb.Image(image, caption=name) for name, image in samples]
+                row["val/samples"] = [
+                    wandb.Image(sample_strip(crops), caption=name) for name, crops in samples
+                ]
                 if validation.kernel:
                     row["val/kernel"] = wandb.Image(validation.kernel)
             self._run.log(row, step=step, commit=True)

@@ -4,25 +4,23 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-import torch
 from PIL import Image
 from torch import nn
 
-from cycletrain.data.draws import Draws
 from cycletrain.errors import Refusal
 from cycletrain.evaluation.kernel import kernel_plot
 from cycletrain.evaluation.protocol import (
     Score,
     bicubic_output,
     can_score,
-    inference,
     mean_score,
     network_output,
     score,
     upscale,
 )
-from cycletrain.evaluation.samples import sample_strip
-from cycletrain.images.pixels import Color, ImagePair, round_to_8_bits, to_pixels, to_tensor, with_luma
+from cycletrain.evaluation.resizer import Resizer
+from cycletrain.evaluation.samples import Crops, sample_crops
+from cycletrain.images.pixels import Color, ImagePair, round_to_8_bits
 
 _MOST_SAMPLES = 4
 _LR_BORDER = 1
@@ -33,7 +31,7 @@ _CORNER = 16
 class Validation:
     scores: dict[str, float]
     """By their logged names, such as `val/psnr`."""
-    samples: dict[str, Image.Image]
+    samples: dict[str, Crops]
     kernel: Image.Image | None
 
 
@@ -70,7 +68,7 @@ class Validator:
     def _validate(self, networks: Mapping[str, nn.Module], pairs: Sequence[ImagePair]) -> Validation:
         scale, color = self._scale, self._color
         scores: dict[str, list[Score]] = defaultdict(list)
-        samples: dict[str, Image.Image] = {}
+        samples: dict[str, Crops] = {}
         if self._learned_lr:
             pairs = [self._with_learned_lr(networks, pair, place) for place, pair in enumerate(pairs)]
         for pair in pairs:
@@ -84,7 +82,7 @@ class Validator:
                 restored = network_output(networks["generator"], degraded, color)
                 scores["val/round_trip/"].append(score(restored, pair.hr, scale))
             if len(samples) < _MOST_SAMPLES:
-                samples[pair.name] = sample_strip(pair, output, degraded, color)
+                samples[pair.name] = sample_crops(pair, output, degraded, color)
         scores["val/bicubic_"] = self._bicubic or self._score_bicubic(pairs)
         means = {
             prefix + name: value
@@ -98,9 +96,5 @@ class Validator:
         return [score(bicubic_output(pair.lr, self._scale), pair.hr, self._scale) for pair in pairs]
 
     def _with_learned_lr(self, networks: Mapping[str, nn.Module], pair: ImagePair, place: int) -> ImagePair:
-        lr = network_output(networks["degenerator"], pair.hr, self._color)
-        with inference(networks["noise"]) as device:
-            draws = Draws(0, 0, torch.tensor([place], device=device))
-            lr = lr + networks["noise"](lr, draws.normal("validation", *lr.shape[1:]))
-        lr = with_luma(to_tensor(pair.lr, "rgb"), lr.cpu()) if self._color == "luma" else lr
-        return replace(pair, lr=to_pixels(lr))
+        camera = Resizer(self._scale, False, networks["degenerator"], self._color, networks["noise"])
+        return replace(pair, lr=camera(pair.hr, seed=place))

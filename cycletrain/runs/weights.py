@@ -12,9 +12,10 @@ from torch import Tensor, nn
 
 from cycletrain.errors import Refusal
 from cycletrain.images.pixels import Color
-from cycletrain.runs.checkpoint import RECORD_KEY, read_checkpoint
+from cycletrain.runs.checkpoint import RECORD_KEY, is_our_checkpoint, read_checkpoint
 from cycletrain.runs.folder import RunFolder, replacing
-from cycletrain.runs.formats import FORMAT_VERSION, require_known_format
+from cycletrain.runs.foreign import describe_foreign
+from cycletrain.runs.formats import FORMAT_VERSION, NotOurs, require_known_format
 from cycletrain.runs.keys import Config
 from cycletrain.runs.targets import build, require_trust
 
@@ -37,6 +38,10 @@ class SavedNetwork:
             raise ValueError("not a description of a network")
 
     def write(self) -> None:
+        with replacing(self.path) as file:
+            file.write(self.encode())
+
+    def encode(self) -> bytes:
         metadata = {
             "format_version": str(FORMAT_VERSION),
             "role": self.role,
@@ -48,8 +53,7 @@ class SavedNetwork:
         state = {
             key: value.cpu().clone(memory_format=torch.contiguous_format) for key, value in self.state.items()
         }
-        with replacing(self.path) as file:
-            file.write(safetensors.torch.save(state, metadata))
+        return safetensors.torch.save(state, metadata)
 
     def rebuild(self, *, trust: bool) -> nn.Module:
         if not trust:
@@ -83,7 +87,7 @@ def build_network(node: Config, role: str) -> nn.Module:
     return network
 
 
-def read_model(path: Path) -> dict[str, SavedNetwork]:
+def read_model(path: Path, *, trust: bool = False) -> dict[str, SavedNetwork]:
     """The networks in a run folder, a weights file or a checkpoint, by role. Nothing is built yet."""
     if not path.exists():
         raise Refusal(f"{path} does not exist. A model is a run folder, a .safetensors file or a checkpoint.")
@@ -100,12 +104,22 @@ def read_model(path: Path) -> dict[str, SavedNetwork]:
     saved: list[SavedNetwork] = []
     for file in files:
         try:
-            saved += [_from_safetensors(file)] if file.suffix == ".safetensors" else _from_checkpoint(file)
+            saved += _from_file(file, trust)
         except Refusal:
             raise
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise Refusal(f"{file} is damaged: its record of the network is incomplete ({error}).") from error
     return {network.role: network for network in saved}
+
+
+def _from_file(path: Path, trust: bool) -> list[SavedNetwork]:
+    suffix = path.suffix.lower()
+    try:
+        if suffix not in (".pth", ".pt") or is_our_checkpoint(path):
+            return [_from_safetensors(path)] if suffix == ".safetensors" else _from_checkpoint(path)
+    except NotOurs:
+        pass
+    return [SavedNetwork(path, "generator", *describe_foreign(path, trust=trust))]
 
 
 def _from_safetensors(path: Path) -> SavedNetwork:

@@ -32,6 +32,8 @@ def saved_config(run):
 def test_every_shipped_config_trains(tmp_path, photos, choice):
     words = [choice, *needed_folders([choice], photos), "steps=1", "batch_size=1", "generator.depth=1"]
     words += ["recipe=adversarial"] if choice.startswith(("critic", "gan")) else []
+    if choice == "generator=spandrel":
+        pytest.skip("test_export.py trains it, where spandrel is installed")
     run = train(tmp_path, photos, *words, "compile=false")
     assert summary(run)["steps"] == 1
     assert ("generator" in weights(run), "critic" in weights(run)) == (
@@ -196,3 +198,46 @@ def test_help_needs_no_heavy_import(words):
     assert not {"torch", "hydra", "numpy"} & {
         line.split("|")[-1].strip() for line in done.stderr.splitlines()
     }
+
+
+def test_configs_saved_on_windows_work(tmp_path, photos):
+    (tmp_path / "conf/experiment").mkdir(parents=True)
+    file, text = tmp_path / "conf/experiment/mine.yaml", "# @package _global_\r\n# é\r\nscale: 2\r\n"
+    words = ("--config-dir", tmp_path / "conf", "experiment=mine")
+    file.write_bytes(text.encode("utf-8-sig"))
+    run = train(tmp_path / "run", photos, *words)
+    assert saved_config(run)["scale"] == 2
+    (run / "config.yaml").write_bytes(
+        (run / "config.yaml").read_text().replace("\n", "\r\n").encode("utf-8-sig")
+    )
+    succeed("train", f"resume={run}", "steps=5")
+    file.write_bytes(text.encode("utf-16"))
+    assert "is not UTF-8" in refusal(*tiny(tmp_path / "other", photos, *words))
+
+
+@pytest.mark.parametrize("name", ["[2024]", "a, b (é)", "'tis"])
+def test_a_relative_folder_may_look_like_hydras_own_syntax(tmp_path, photos, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(photos, name)
+    succeed(*tiny("[run], 1", name, "-m", "seed=0,1"))
+    assert saved_config(tmp_path / "[run], 1/1")["data"]["hr"] == str(tmp_path / name)
+
+
+def test_a_list_of_folders_needs_no_quotes_either(tmp_path, photos):
+    other = shutil.copytree(photos, tmp_path / "été (2)")
+    assert saved_config(train(tmp_path / "run", f"[{photos}, {other}]"))["data"]["hr"] == [
+        str(photos),
+        str(other),
+    ]
+
+
+def test_the_overfitting_check_learns_its_one_patch(tmp_path, photos):
+    succeed(
+        "train",
+        "experiment=overfit",
+        f"data.hr={photos}",
+        f"run_dir={tmp_path}",
+        "steps=150",
+        "wandb.mode=disabled",
+    )
+    assert summary(tmp_path)["psnr"] > summary(tmp_path)["bicubic_psnr"] + 4

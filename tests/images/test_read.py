@@ -73,3 +73,14 @@ def test_floating_point_samples_are_refused_rather_than_clipped(tmp_path):
     save_image(tmp_path / "float.tif", np.full((8, 8), 0.5, np.float32))
     with pytest.raises(Refusal, match="floating-point"):
         read_image(tmp_path / "float.tif")
+
+
+def test_a_cmyk_jpeg_has_the_colours_of_its_original(tmp_path):
+    Image.fromarray(PHOTO).convert("CMYK").save(tmp_path / "print.jpg", quality=100)
+    assert np.abs(read_image(tmp_path / "print.jpg").astype(int) - PHOTO).max() <= 2
+
+
+def test_premultiplied_16_bit_colour_comes_out_straight(tmp_path):
+    half = np.dstack([DEEP // 2, np.full((40, 60), 32768, np.uint16)])
+    tifffile.imwrite(tmp_path / "a.tif", half, photometric="rgb", extrasamples=["assocalpha"])
+    assert np.abs(read_image(tmp_path / "a.tif").astype(int) - DEEP).max() <= 2

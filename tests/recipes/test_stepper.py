@@ -59,7 +59,11 @@ def assert_same_training(fast, plain, tolerance=2e-3, alternating=False):
         assert errors.abs().mean() < tolerance * 1e-2
     for ours, theirs in zip(metrics(fast), metrics(plain), strict=True):
         if alternating:  # A rehearsal makes no update, so it measures against the critic as it was before.
-            ours |= {key: theirs[key] for key in ours if key.startswith(("gradients/generator", "gradients/deg", "gradients/noise"))}
+            ours |= {
+                key: theirs[key]
+                for key in ours
+                if key.startswith(("gradients/generator", "gradients/deg", "gradients/noise"))
+            }
         assert ours == pytest.approx(theirs, rel=10 * tolerance, nan_ok=True)
 
 
@@ -161,7 +165,9 @@ def test_the_real_compiler_gets_a_double_backward_right(tmp_path, photos, monkey
     words += ["optim.critic.optimizer._target_=torch.optim.SGD", "~optim.critic.optimizer.betas"]
     fast = train(tmp_path / "fast", photos, *words, "compile=true")
     assert summary(fast)["compiled"]
-    assert_same_training(fast, train(tmp_path / "plain", photos, *words, "fast=false"), 2e-4, alternating=True)
+    assert_same_training(
+        fast, train(tmp_path / "plain", photos, *words, "fast=false"), 2e-4, alternating=True
+    )
 
 
 def test_compiling_does_not_hide_a_backward_through_old_weights(tmp_path, photos, traced_only):

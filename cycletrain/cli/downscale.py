@@ -1,0 +1,18 @@
+"""Shrink an image, or a folder of them, with the degradation that a model has learned."""
+
+import argparse
+
+from cycletrain.cli.model_arguments import add_files, add_model
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model(parser)
+    add_files(parser)
+    parser.add_argument("--no-noise", action="store_true", help="leave out the learned noise")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from cycletrain.runs.model import Model
+
+    model = Model(arguments.model, scale=arguments.scale, trust=arguments.trust)
+    return 1 if model.downscale_files(arguments.input, arguments.output, noise=not arguments.no_noise) else 0

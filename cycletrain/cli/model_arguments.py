@@ -1,0 +1,18 @@
+"""The arguments of every command that takes a model."""
+
+import argparse
+
+
+def add_model(parser: argparse.ArgumentParser, *, bicubic: bool = True) -> None:
+    kinds = (
+        "a run folder, a weights file, or the word bicubic" if bicubic else "a run folder or a weights file"
+    )
+    parser.add_argument("model", metavar="MODEL", help=kinds)
+    if bicubic:
+        parser.add_argument("--scale", type=int, choices=(2, 3, 4, 8), help="needed for bicubic")
+    parser.add_argument("--trust", action="store_true", help="let MODEL build a class that is not ours")
+
+
+def add_files(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("input", metavar="INPUT", help="an image, or a folder with its subfolders")
+    parser.add_argument("output", metavar="OUTPUT", help="a file, or a folder for PNGs of the same stems")

@@ -1,0 +1,20 @@
+"""Enlarge an image, or a folder of them, with a model's generator."""
+
+import argparse
+
+from cycletrain.cli.model_arguments import add_files, add_model
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model(parser)
+    add_files(parser)
+    parser.add_argument(
+        "--tile", metavar="PIXELS", type=int, help="a tile's side in the input; 0 for no tiles"
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from cycletrain.runs.model import Model
+
+    model = Model(arguments.model, scale=arguments.scale, trust=arguments.trust)
+    return 1 if model.upscale_files(arguments.input, arguments.output, tile=arguments.tile) else 0

@@ -1,0 +1,95 @@
+"""A generator, a degenerator or bicubic, applied to whole pictures: any size, depth and channels."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import cast
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from cycletrain.data.draws import Draws
+from cycletrain.errors import Refusal
+from cycletrain.evaluation.protocol import inference, network_output
+from cycletrain.evaluation.reach import plan_tiles
+from cycletrain.evaluation.tiles import Tiling, in_tiles
+from cycletrain.images.pixels import (
+    CHANNELS,
+    Color,
+    Pixels,
+    as_grey,
+    split_alpha,
+    to_pixels,
+    to_tensor,
+    with_luma,
+)
+from cycletrain.images.resize import bicubic_down, bicubic_up
+
+
+@dataclass(frozen=True)
+class Resizer:
+    """What a network does not see, alpha and a luma model's chroma, is resized by bicubic."""
+
+    scale: int
+    enlarges: bool
+    network: nn.Module | None = None
+    color: Color = "rgb"
+    noise: nn.Module | None = None
+
+    @cached_property
+    def tiling(self) -> Tiling:
+        return plan_tiles(self.network, CHANNELS[self.color], self.scale, self._units[0])
+
+    @property
+    def _units(self) -> tuple[int, int]:
+        return (1, self.scale) if self.enlarges else (self.scale, 1)
+
+    def __call__(
+        self,
+        samples: Pixels,
+        *,
+        tile: int | None = None,
+        seed: int = 0,
+        advance: Callable[[float], object] = lambda share: None,
+    ) -> Pixels:
+        """A `tile` of 0 takes the whole image at once. Rows and columns that make no LR pixel are dropped."""
+        if min(samples.shape[:2]) < self._units[0]:
+            raise Refusal(
+                f"it is {samples.shape[1]}x{samples.shape[0]}, which is too small to shrink by {self.scale}"
+            )
+        tiling = self.tiling if tile is None else replace(self.tiling, side=tile or max(samples.shape))
+
+        def resize(window: Pixels, number: int) -> Pixels:
+            return self._resize(window, Draws(seed, number, torch.arange(1)))
+
+        return in_tiles(resize, samples, self._units, tiling, advance)
+
+    def _resize(self, window: Pixels, draws: Draws) -> Pixels:
+        bicubic = bicubic_up if self.enlarges else bicubic_down
+        if self.network is None:
+            return bicubic(window, self.scale)
+        colour, alpha = split_alpha(window)
+        image = self._through_networks(self.network, colour, draws)
+        if self.color == "luma":
+            image = with_luma(to_tensor(bicubic(colour, self.scale), "rgb"), image)
+        pixels = to_pixels(as_grey(image) if colour.shape[2] == 1 else image, window.dtype)
+        return (
+            pixels if alpha is None else cast(Pixels, np.dstack([pixels, bicubic(alpha, self.scale)]))
+        )
+
+    def _through_networks(self, network: nn.Module, colour: Pixels, draws: Draws) -> Tensor:
+        try:
+            image = network_output(network, colour, self.color)
+        except Exception as error:
+            advice = " Use a smaller tile." if "memory" in str(error) else ""
+            reason = str(error).strip().partition("\n")[0]
+            raise Refusal(
+                f"the network fails on {colour.shape[1]}x{colour.shape[0]} pixels ({reason}).{advice}"
+            ) from error
+        if not image.isfinite().all():
+            raise Refusal("the network's output is not finite")
+        if self.noise is not None:
+            with inference(self.noise) as device:
+                image = image + self.noise(image, draws.normal("noise", *image.shape[1:]).to(device))
+        return image.cpu()

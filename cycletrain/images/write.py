@@ -1,0 +1,79 @@
+"""The one place where pictures are encoded."""
+
+import io
+import struct
+import zlib
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from cycletrain.errors import Refusal
+from cycletrain.images.pixels import Picture
+
+_BY_PILLOW = {".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP", ".bmp": "BMP"}
+WRITTEN_SUFFIXES = (".png", ".tif", ".tiff", *_BY_PILLOW)
+
+_PNG_HEADER_END = 33
+_SIGNATURE = b"Software\0cycletrain"
+
+
+def encode(picture: Picture, path: Path) -> bytes:
+    """In the format that the suffix names."""
+    require_room(picture, path)
+    suffix = path.suffix.lower()
+    if suffix == ".png":
+        return _png(picture)
+    buffer, samples = io.BytesIO(), picture.samples
+    grey = samples.shape[2] < 3
+    plain = samples[..., 0] if samples.shape[2] == 1 else samples
+    try:
+        if suffix in _BY_PILLOW:
+            options = {"quality": 95, "subsampling": 0, "lossless": True, "icc_profile": picture.icc_profile}
+            Image.fromarray(plain).save(buffer, _BY_PILLOW[suffix], **options)
+        else:
+            import tifffile
+
+            tifffile.imwrite(
+                buffer,
+                plain,
+                photometric="minisblack" if grey else "rgb",
+                extrasamples=() if samples.shape[2] % 2 else ("unassalpha",),
+                iccprofile=picture.icc_profile,
+                compression="zlib",
+            )
+    except (OSError, ValueError) as error:
+        raise Refusal(f"{path} cannot be encoded ({error}). Name a .png file.") from error
+    return buffer.getvalue()
+
+
+def require_room(picture: Picture, path: Path) -> None:
+    """Refuse a format that would drop part of the picture."""
+    kind = _BY_PILLOW.get(path.suffix.lower())
+    dropped = {
+        "16 bits": kind is not None and picture.samples.dtype != np.uint8,
+        "alpha": kind in ("JPEG", "BMP") and picture.samples.shape[2] % 2 == 0,
+        "colour profile": kind == "BMP" and picture.icc_profile is not None,
+    }
+    if lost := [name for name, is_lost in dropped.items() if is_lost]:
+        raise Refusal(f"{path} would lose the input's {' and '.join(lost)}. Name a .png or .tif file.")
+
+
+def was_written_here(path: Path) -> bool:
+    with path.open("rb") as file:
+        return _SIGNATURE in file.read(_PNG_HEADER_END + 8 + len(_SIGNATURE))
+
+
+def _png(picture: Picture) -> bytes:
+    """Pillow cannot write 16-bit colour, and imagecodecs cannot write a profile."""
+    import imagecodecs
+
+    content = memoryview(imagecodecs.png_encode(np.ascontiguousarray(picture.samples), level=3))
+    chunks = _chunk(b"tEXt", _SIGNATURE)
+    if picture.icc_profile:
+        chunks += _chunk(b"iCCP", b"ICC profile\0\0" + zlib.compress(picture.icc_profile))
+    return b"".join([content[:_PNG_HEADER_END], chunks, content[_PNG_HEADER_END:]])
+
+
+def _chunk(kind: bytes, data: bytes) -> bytes:
+    return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))

@@ -1,0 +1,102 @@
+"""Any architecture of spandrel, the loader behind chaiNNer and ComfyUI, as a generator."""
+
+import inspect
+from collections.abc import Mapping
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from cycletrain.errors import Refusal, nearest
+
+# What its architectures call these two.
+_SCALE_NAMES = ("upscale", "scale", "upscaling_factor", "upscale_factor", "up_scale")
+_CHANNEL_NAMES = (
+    *("num_in_ch", "num_out_ch", "in_chans", "in_nc", "out_nc", "in_ch", "out_ch", "n_colors"),
+    *("in_channels", "out_channels", "inp_channels", "num_in", "num_out"),
+)
+_INNER = "model."
+
+
+class Spandrel(nn.Module):
+    """`architecture` is one of spandrel's classes, and `arguments` are that class's own.
+
+    The state has spandrel's keys, so spandrel reads what we save. Any image size will do.
+    """
+
+    def __init__(
+        self, architecture: str, channels: int, scale: int, arguments: Mapping[str, Any] | None = None
+    ) -> None:
+        super().__init__()
+        classes = architectures()
+        if architecture not in classes:
+            raise Refusal(
+                f"spandrel has no {architecture!r}. The nearest is {nearest(str(architecture), classes)}."
+            )
+        known = dict.fromkeys(_SCALE_NAMES, scale) | dict.fromkeys(_CHANNEL_NAMES, channels)
+        taken = inspect.signature(classes[architecture].__init__).parameters
+        self.model = classes[architecture](
+            **{k: v for k, v in known.items() if k in taken} | dict(arguments or {})
+        )
+        # Only the descriptor that spandrel makes from weights knows how the network is to be called.
+        descriptor = import_spandrel().MAIN_REGISTRY.load(dict(self.model.state_dict()))
+        self._sizes, self._call = descriptor.size_requirements, descriptor._call_fn
+        self.register_state_dict_post_hook(_strip_prefix)
+        self.register_load_state_dict_pre_hook(_add_prefix)
+
+    def forward(self, lr: Tensor) -> Tensor:
+        height, width = lr.shape[-2:]
+        right, bottom = self._sizes.get_padding(width, height)
+        # Always a copy: RCAN multiplies its input in place, and in a cycle that input is also a target.
+        padded = _padded(lr, right, bottom) if right or bottom else lr.clone()
+        kept = (
+            [] if self.training or torch.compiler.is_exporting() else [(p, p.data) for p in self.parameters()]
+        )
+        output = self._call(self.model, padded)
+        # In eval mode SPAN gives some parameters new memory, where a CUDA graph would go on using the old.
+        for parameter, memory in kept:
+            if parameter.data_ptr() != memory.data_ptr():
+                parameter.data = memory.copy_(parameter.data)
+        scale = output.shape[-1] // padded.shape[-1]
+        return output[..., : height * scale, : width * scale]
+
+
+def import_spandrel() -> ModuleType:
+    try:
+        return import_module("spandrel")
+    except Exception as error:  # A torchvision that was built for another torch raises RuntimeError.
+        raise Refusal(
+            f"spandrel cannot be imported ({error}). Run `pip install '.[spandrel]'` in the clone."
+        ) from None
+
+
+def architectures() -> dict[str, Any]:
+    spandrel = import_spandrel()
+    modules = [import_module(type(entry.architecture).__module__) for entry in spandrel.MAIN_REGISTRY]
+    exported = {name: getattr(module, name) for module in modules for name in module.__all__}
+    return {
+        name: cls for name, cls in exported.items() if isinstance(cls, type) and issubclass(cls, nn.Module)
+    }
+
+
+def _padded(lr: Tensor, right: int, bottom: int) -> Tensor:
+    """As spandrel pads: mirrored as far as the image allows, then repeated."""
+    across, down = min(right, lr.shape[-1] - 1), min(bottom, lr.shape[-2] - 1)
+    return F.pad(
+        F.pad(lr, (0, across, 0, down), "reflect"), (0, right - across, 0, bottom - down), "replicate"
+    )
+
+
+def _strip_prefix(_: nn.Module, state: dict[str, Tensor], prefix: str, __: object) -> None:
+    _rename(state, prefix + _INNER, prefix)
+
+
+def _add_prefix(_: nn.Module, state: dict[str, Tensor], prefix: str, *__: object) -> None:
+    _rename(state, prefix, prefix + _INNER)
+
+
+def _rename(state: dict[str, Tensor], old: str, new: str) -> None:
+    state.update({new + key.removeprefix(old): state.pop(key) for key in list(state) if key.startswith(old)})

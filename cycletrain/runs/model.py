@@ -1,0 +1,113 @@
+"""A trained model, as something to run on images."""
+
+import os
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import nn
+
+from cycletrain.errors import Refusal, require_counts
+from cycletrain.evaluation.protocol import best_device
+from cycletrain.evaluation.resizer import Resizer
+from cycletrain.runs.convert import convert_files
+from cycletrain.runs.weights import SavedNetwork, read_model
+
+Location: TypeAlias = str | os.PathLike[str]
+
+_SCALES = (2, 3, 4, 8)
+
+
+class Model:
+    """`model` is a run folder, a weights file, or "bicubic", which needs `scale`.
+
+    Images are uint8 or uint16 arrays: H x W, or H x W x C for grey, grey with alpha, RGB or RGBA. The result
+    has the same type and channels.
+    """
+
+    def __init__(self, model: Location, *, scale: int | None = None, trust: bool = False) -> None:
+        self._name, self._trust = os.fspath(model), trust
+        self._saved: dict[str, SavedNetwork] = {}
+        if model == "bicubic":
+            if scale not in _SCALES:
+                raise Refusal("bicubic needs --scale: 2, 3, 4 or 8.")
+        else:
+            self._saved = read_model(Path(model), trust=trust)
+            saved = next(iter(self._saved.values()))
+            if scale not in (None, saved.scale):
+                raise Refusal(f"--scale is {scale}, but {saved.path} was trained for scale {saved.scale}.")
+            scale = saved.scale
+        assert scale is not None
+        self.scale = scale
+
+    def upscale(self, image: NDArray[Any], *, tile: int | None = None) -> NDArray[Any]:
+        """`tile` is in input pixels. By default it suits the network, and 0 takes the whole image at once."""
+        return _on_array(self._generator, image, tile=_checked(tile))
+
+    def downscale(self, image: NDArray[Any], *, noise: bool = True, seed: int = 0) -> NDArray[Any]:
+        """Through the degenerator, with the noise that the run learned, if it learned any."""
+        require_counts(0, seed=seed)
+        return _on_array(self._camera if noise else self._degenerator, image, seed=seed % 2**32)
+
+    def upscale_files(self, source: Location, target: Location, *, tile: int | None = None) -> list[str]:
+        """As the `upscale` command. It returns what went wrong with single files of a folder."""
+        resizer, tile = self._generator, _checked(tile)
+        return convert_files(resizer, Path(source), Path(target), tile)
+
+    def downscale_files(self, source: Location, target: Location, *, noise: bool = True) -> list[str]:
+        """As the `downscale` command. It returns what went wrong with single files of a folder."""
+        return convert_files(self._camera if noise else self._degenerator, Path(source), Path(target), None)
+
+    @cached_property
+    def _generator(self) -> Resizer:
+        return self._resizer("generator")
+
+    @cached_property
+    def _degenerator(self) -> Resizer:
+        return self._resizer("degenerator")
+
+    @cached_property
+    def _camera(self) -> Resizer:
+        return replace(self._degenerator, noise=self._network("noise") if "noise" in self._saved else None)
+
+    def _resizer(self, role: str) -> Resizer:
+        if not self._saved:
+            return Resizer(self.scale, role == "generator")
+        if role not in self._saved:
+            raise Refusal(
+                f"{self._name} holds a {' and a '.join(self._saved)}, but no {role}. "
+                f"Name {role}.safetensors, or the folder of a run that trained one."
+            )
+        return Resizer(self.scale, role == "generator", self._network(role), self._saved[role].color)
+
+    def _network(self, role: str) -> nn.Module:
+        return self._saved[role].rebuild(trust=self._trust).to(best_device())
+
+
+def _checked(tile: int | None) -> int | None:
+    if tile is not None:
+        require_counts(0, tile=tile)
+    return tile
+
+
+def _on_array(resizer: Resizer, image: NDArray[Any], **options: Any) -> NDArray[Any]:
+    image = np.asarray(image)
+    samples = image[..., None] if image.ndim == 2 else image
+    if (
+        image.dtype not in (np.uint8, np.uint16)
+        or samples.ndim != 3
+        or samples.shape[2] > 4
+        or not image.size
+    ):
+        raise Refusal(
+            f"The image is {image.dtype} of shape {image.shape}, but must be uint8 or uint16, and H x W or "
+            "H x W x C with up to 4 channels."
+        )
+    try:
+        result = resizer(samples, **options)
+    except Refusal as refusal:
+        raise Refusal(f"The image cannot be resized: {refusal}") from refusal
+    return result[..., 0] if image.ndim == 2 else result

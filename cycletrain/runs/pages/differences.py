@@ -1,0 +1,40 @@
+"""The settings in which runs differ."""
+
+from collections.abc import Sequence
+
+from cycletrain.runs.keys import Config, is_under, leaves
+
+_NOT_SETTINGS = ("run_dir", "resume", "trust", "format_version", "wandb")
+_RECIPES_OWN = ("losses", "optim", "degenerator", "noise", "critic")
+
+
+def differing(configs: Sequence[Config]) -> dict[str, list[str]]:
+    """Each run's value as text, by key. A class stands for the keys that come and go with it."""
+    flat = [
+        {key: value for key, value in leaves(each).items() if value not in (None, {})} for each in configs
+    ]
+    keys = [
+        key for key in dict.fromkeys(key for each in flat for key in each) if not is_under(key, _NOT_SETTINGS)
+    ]
+    varied = [key for key in keys if len({repr(each.get(key)) for each in flat}) > 1]
+    classes = [key.removesuffix("._target_") for key in varied if key.endswith("._target_")]
+
+    def follows_from_a_class(key: str) -> bool:
+        if len({repr(each[key]) for each in flat if key in each}) > 1:
+            return False
+        owners = [owner for owner in classes if key != f"{owner}._target_"]
+        return is_under(key, [*owners, *(_RECIPES_OWN if "recipe" in classes else ())])
+
+    return {
+        key.removesuffix("._target_"): [_text(key, each.get(key)) for each in flat]
+        for key in varied
+        if not follows_from_a_class(key)
+    }
+
+
+def _text(key: str, value: object) -> str:
+    if value is None:
+        return "-"
+    if key.endswith("_target_") and str(value).startswith(("cycletrain.", "torch.")):
+        return str(value).rpartition(".")[2]
+    return str(value).lower() if isinstance(value, bool) else str(value)
