@@ -71,15 +71,9 @@ class Study:
                 yield row(None, f"`{recipe}`", recipe, f"recipe={recipe}", f"data.hr={self.hr}")
         if table == "adversarial":
             words = ("recipe=adversarial", f"data.hr={self.hr}", f"init_from={baseline(None).run}")
-            words += (f"steps={self.steps // 2}",)
-            yield row(None, "Then `adversarial`", "adversarial", *words)
-            yield row(
-                None,
-                "The same, with `perceptual`",
-                "perceptual",
-                *words,
-                "losses.generator.perceptual.weight=0.1",
-            )
+            words += (f"steps={self.steps // 4}",)
+            yield row(None, "Then `adversarial`", "adversarial", *words, "losses.generator.perceptual.weight=1")
+            yield row(None, "The same, without `perceptual`", "critic", *words, "losses.generator.perceptual.weight=0")
         for camera in self.cameras[: {"few_pairs": None, "unpaired": 2}.get(table, 0)]:
             lr = self.lr("T91", camera)
             yield baseline(camera)

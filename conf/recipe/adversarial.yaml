@@ -15,11 +15,11 @@ losses:
       of: reconstruction
       loss: {_target_: cycletrain.losses.L1}
     perceptual:
-      weight: 0  # try 0.1; it needs the `perceptual` extra, and downloads its network
+      weight: ${if:${installed:timm},1.0,0}  # the `perceptual` extra turns it on
       of: reconstruction
       loss: {_target_: cycletrain.losses.Perceptual, model: resnet18.a1_in1k, layers: [0, 1, 2], weights: null}
     adversarial:
-      weight: 0.02
+      weight: 0.005
       of: scores
       loss:
         _target_: cycletrain.losses.FoolingLoss

@@ -1,6 +1,7 @@
 """Measuring each term's gradient now and then, without changing the training."""
 
 import logging
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -17,10 +18,13 @@ logger = logging.getLogger(__name__)
 class Measuring:
     def __init__(self, recipe: Recipe, plain: Step, every: int | None) -> None:
         self._recipe, self._plain, self._every = recipe, plain, every
+        self._period = math.lcm(*(term.every for each in recipe.learners.values() for term in each.terms))
 
     def is_due(self, step: int) -> bool:
-        """For the batch that follows `step` finished ones."""
-        return self._every is not None and (step == 0 or (step + 1) % self._every == 0)
+        """For the batch that follows `step` finished ones. It waits for one that has every lazy term."""
+        if self._every is None or step % self._period:
+            return False
+        return step == 0 or (step + 1) % self._every < min(self._period, step + 1)
 
     def step(self) -> None:
         """The plain step, measured on its own graph."""

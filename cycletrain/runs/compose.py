@@ -1,6 +1,7 @@
 """Our packaged Hydra configs, and telling what the user chose from what is merely a default."""
 
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import cast
 
@@ -17,6 +18,7 @@ CONF_DIR = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.paren
 
 OmegaConf.register_new_resolver("channels", lambda color: 1 if color == "luma" else 3, replace=True)
 OmegaConf.register_new_resolver("if", lambda test, yes, no: yes if test else no, replace=True)
+OmegaConf.register_new_resolver("installed", lambda module: find_spec(module) is not None, replace=True)
 OmegaConf.register_new_resolver("path", lambda path: str(Path(str(path)).expanduser()), replace=True)
 
 

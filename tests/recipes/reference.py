@@ -148,7 +148,7 @@ def restored(nets, batch, draws):
 
 def adversarial(gan, nets, batch, draws, step):
     fake, hr = restored(nets, batch, draws)
-    return {"generator": l1(fake, hr) + 0.02 * fooling(gan, nets["critic"], fake, hr)}
+    return {"generator": l1(fake, hr) + 0.005 * fooling(gan, nets["critic"], fake, hr)}
 
 
 def degraded(nets, batch, draws):

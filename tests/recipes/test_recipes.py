@@ -47,6 +47,8 @@ def make_recipe(name, rates, *overrides, gan="non_saturating"):
     words += ["generator.width=8", "generator.depth=1", "ema_decay=null"]
     if name in ("cycle", "dual"):
         words += ["degenerator.width=8", "degenerator.depth=1"]
+    if name == "adversarial":
+        words.append("losses.generator.perceptual.weight=0")
     if name == "few_pairs":
         words.append("recipe.real_share=0.4")
     if "critic" in ROLES[name]:
