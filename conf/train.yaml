@@ -19,6 +19,8 @@ data:
   invert: false  # true: half of the patches are negatives
   overfit: false  # true: train and validate on one patch
   zooms: auto  # factors by which HR is also shrunk; auto: six, for a small set whose LR is made here
+  memory_gb: 1  # images that would take more, decoded, go to a memory-mapped cache
+  cache_dir: null  # null: ~/.cache/cycletrain
 
 scale: 4
 color: luma
@@ -29,7 +31,7 @@ patch_size: 18  # LR pixels
 accumulate: 1  # micro-batches that one batch is split into
 seed: 0
 precision: auto
-devices: 1
+devices: 1  # processes; torchrun and SLURM set their own number
 fast: true  # false: the plain path, with nothing fused, compiled or captured
 compile: auto  # auto: when the run is long enough to repay it
 

@@ -26,6 +26,7 @@ from cycletrain.cli.main import main as cycletrain
 from cycletrain.data.augment import bicubic_variants
 from cycletrain.data.demo import TRAINING, demo_pairs
 from cycletrain.data.patches import PatchSampler
+from cycletrain.data.pool import pool_in_memory
 from cycletrain.engine.capture import CudaGraphs
 from cycletrain.evaluation.protocol import best_device
 from cycletrain.images.pixels import CHANNELS, Color
@@ -171,7 +172,7 @@ def _batches(job: Job) -> Iterator[Pair]:
     variants = bicubic_variants(demo_pairs(TRAINING, SCALE), SCALE, [1], turn=False)
     sizes = {"scale": SCALE, "patch_size": job.workload.patch_size, "batch_size": job.batch_size}
     sampler = PatchSampler(
-        variants, color=job.workload.color, flip=True, invert=False, seed=0, device=DEVICE, **sizes
+        pool_in_memory(variants, job.workload.color), flip=True, invert=False, seed=0, device=DEVICE, **sizes
     )
     return itertools.cycle([Pair(*sampler.batch(step)) for step in range(2)])
 

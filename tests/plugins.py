@@ -3,6 +3,7 @@
 import os
 import random
 import signal
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -80,6 +81,10 @@ def detached(prediction, target):
 
 def per_image(prediction, target):
     return (prediction - target).abs().mean((1, 2, 3))
+
+
+def ruinous(step, steps):
+    return 0.1 if step < 4 else 30
 
 
 def inverse_steps(step, steps):
@@ -222,3 +227,28 @@ class InPlace(OutOfPlace):
 class SizeBound(OutOfPlace):
     def forward(self, lr):
         return super().forward(lr) + (0.1 if lr.shape[-1] > 40 else 0)
+
+
+class OnOneRank(Counting):
+    """At the chosen calls, FAULT=RANK:WHAT makes that rank overflow, run out of memory or get a signal."""
+
+    def spoil(self, loss):
+        rank, _, what = os.environ.get("FAULT", "").partition(":")
+        if rank != os.environ.get("RANK", "0"):
+            return loss
+        if what == "memory":
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 20.00 GiB.")
+        if what != "overflow":
+            os.kill(os.getpid(), getattr(signal, what))
+        return loss * torch.inf if what == "overflow" else loss
+
+
+class KillsChildren(Counting):
+    """Kills the processes that its own has started, which is wandb's service."""
+
+    def spoil(self, loss):
+        for children in Path("/proc/self/task").glob("*/children"):
+            for child in children.read_text().split():
+                os.kill(int(child), signal.SIGKILL)
+                print("killed a child")
+        return loss

@@ -4,7 +4,10 @@ import contextlib
 import csv
 import io
 import json
+import os
+import signal
 import struct
+import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -78,6 +81,26 @@ def needed_folders(words, photos):
     """What a recipe among the words needs besides `data.hr`."""
     keys = {"recipe=few_pairs": "data.extra_hr", "recipe=unpaired": "data.lr"}
     return [f"{keys[word]}={photos}" for word in words if word in keys]
+
+
+def launch(*words, command=COMMAND, **variables):
+    """Start a real process, in a process group of its own."""
+    options = {
+        "stdout": subprocess.PIPE,
+        "stderr": subprocess.STDOUT,
+        "text": True,
+        "start_new_session": True,
+    }
+    return subprocess.Popen([*command, *map(str, words)], cwd=ROOT, env=os.environ | variables, **options)
+
+
+def finish(process, timeout=150):
+    try:
+        said, _ = process.communicate(timeout=timeout)
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+    return Outcome(process.returncode, "", said)
 
 
 def train(folder, photos, *overrides):

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import cast
+from typing import TYPE_CHECKING, cast
 from unittest.mock import patch
 
 import hydra
@@ -23,6 +23,9 @@ from cycletrain.errors import Refusal, refuse_all
 from cycletrain.runs.compose import CONF_DIR, Request
 from cycletrain.runs.folder import RunFolder
 
+if TYPE_CHECKING:
+    from cycletrain.runs.ranks.cluster import Cluster
+
 # The run folder is ours to make, after the checks. Hydra writes nothing but a sweep's multirun.yaml.
 _HYDRA_SETTINGS = (
     "hydra/job_logging=none",
@@ -33,7 +36,7 @@ _HYDRA_SETTINGS = (
 )
 
 
-def launch(arguments: argparse.Namespace) -> None:
+def launch(arguments: argparse.Namespace, cluster: "Cluster | None") -> None:
     overrides = quote_paths(arguments.overrides, sweep=arguments.multirun)
     from_saved = starts_from_saved(overrides)
     if from_saved:
@@ -61,7 +64,7 @@ def launch(arguments: argparse.Namespace) -> None:
             if only_printing:
                 print(OmegaConf.to_yaml(find_start(request).settings.model_dump()), end="")
                 return None
-            return train(request, sweep_folder)
+            return train(request, sweep_folder, cluster)
         except (Refusal, OSError) as refusal:
             if sweep_folder is None:
                 refusals.append(str(refusal))  # Raised from here, Hydra would add a line of its own.

@@ -15,7 +15,7 @@ from cycletrain.runs.keys import Config, leaves
 from cycletrain.runs.settings import unknown_key
 
 _LIST_KEYS = ("data.hr", "data.lr", "data.extra_hr")
-_PATH_KEYS = (*_LIST_KEYS, "data.val_hr", "data.val_lr", "run_dir", "resume", "init_from")
+_PATH_KEYS = (*_LIST_KEYS, "data.val_hr", "data.val_lr", "data.cache_dir", "run_dir", "resume", "init_from")
 
 
 def quote_paths(overrides: list[str], *, sweep: bool) -> list[str]:

@@ -1,6 +1,8 @@
 """Train a generator and a degenerator. With no arguments, on the demo photos."""
 
 import argparse
+import os
+from functools import partial
 from pathlib import Path
 
 _EXAMPLES = """\
@@ -33,7 +35,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--resolve", action="store_true", help="with --cfg: resolve interpolations")
 
 
-def run(arguments: argparse.Namespace) -> None:
+def run(arguments: argparse.Namespace) -> int:
     from cycletrain.cli.hydra_app import launch
 
-    launch(arguments)
+    # Asked first, because finding out for certain means importing torch, which `--cfg` does without.
+    if {"RANK", "SLURM_PROCID"} & set(os.environ):
+        from cycletrain.runs.ranks.launch import was_launched
+        from cycletrain.runs.ranks.roles import take_part
+
+        if was_launched():
+            return take_part(partial(launch, arguments), arguments.overrides)
+    launch(arguments, None)
+    return 0

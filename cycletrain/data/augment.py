@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from cycletrain.data.folders import bicubic_pair
+from cycletrain.data.source import bicubic_pair
 from cycletrain.images.pixels import ImagePair, Pixels, crop_to_multiple
 from cycletrain.images.resize import bicubic_down, zoom
 
@@ -23,9 +23,8 @@ class Variant:
     """The LR of the transposed HR, where that is not the transposed LR."""
 
 
-def automatic_zooms(images: Iterable[Pixels]) -> tuple[float, ...]:
+def automatic_zooms(pixels: int) -> tuple[float, ...]:
     """Zooms take 3.55 times the memory, and are worth it only where images are few."""
-    pixels = sum(image.shape[0] * image.shape[1] for image in images)
     return _SMALL_SET_ZOOMS if pixels <= _SMALL_SET_PIXELS else (1.0,)
 
 

@@ -3,7 +3,7 @@
 from importlib.resources import files
 from pathlib import Path
 
-from cycletrain.data.folders import bicubic_pair
+from cycletrain.data.source import bicubic_pair
 from cycletrain.images.pixels import ImagePair
 from cycletrain.images.read import read_image
 

@@ -1,73 +1,45 @@
 """Reading an HR folder, and pairing it with an LR folder."""
 
 import re
-from collections.abc import Callable, Collection
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
-from tqdm import tqdm
-
+from cycletrain.data.source import Images, Source, in_parallel
 from cycletrain.errors import Refusal
 from cycletrain.images.listing import list_folder
-from cycletrain.images.pixels import ImagePair, Pixels, crop_to_multiple, narrow
-from cycletrain.images.read import read_image
-from cycletrain.images.resize import bicubic_down
+from cycletrain.images.pixels import ImagePair, crop_to_multiple, narrow
+from cycletrain.images.read import read_image, read_size
 
 # DIV2K names the LR of 0001.png 0001x4.png.
 _SCALE_SUFFIX = re.compile(r"(?P<stem>.+?)_?[xX](?P<scale>\d)")
-_Loaded = TypeVar("_Loaded")
 
 
 def read_pairs(hr_dir: Path, lr_dir: Path | None, scale: int) -> tuple[list[ImagePair], list[str]]:
     """The sound pairs, sorted by name, and every problem found. Without `lr_dir`, LR is made by bicubic."""
     problems: list[str] = []
-    hr_files = _list_images(hr_dir, problems)
-    partners: dict[str, Path] = {}
+    sources = find_images(hr_dir, lr_dir, scale, problems)
+    return list(in_parallel(lambda source: source.pair(scale), sources, "Reading", problems)), problems
+
+
+def find_images(folder: Path, lr_dir: Path | None, scale: int, problems: list[str]) -> list[Source]:
+    """By their headers alone, sorted by name. Each will be cropped to a multiple of `scale`."""
+    files, partners = _list_images(folder, problems), {}
     if lr_dir is not None:
         lr_files = _list_images(lr_dir, problems)
-        if not hr_files or not lr_files:
-            return [], problems
-        partners = _match(hr_files, lr_files, hr_dir, lr_dir, scale, problems)
-
-    def load(name: str) -> tuple[ImagePair | None, list[str]]:
-        return _read_pair(name, hr_files[name], partners.get(name), scale)
-
-    pairs = _load_all(load, hr_files, problems)
-    return [pair for name, pair in pairs.items() if lr_dir is None or name in partners], problems
-
-
-def read_images(folder: Path) -> tuple[dict[str, Pixels], list[str]]:
-    """The sound images by stem, and every problem found."""
-    problems: list[str] = []
-    files = _list_images(folder, problems)
-
-    def load(name: str) -> tuple[Pixels | None, list[str]]:
+        if not files or not lr_files:
+            return []
+        partners = _match(files, lr_files, folder, lr_dir, scale, problems)
+    sources = []
+    for name, path in files.items():
         try:
-            return narrow(read_image(files[name])), []
+            height, width = (side - side % scale for side in read_size(path))
         except Refusal as refusal:
-            return None, [str(refusal)]
-
-    return _load_all(load, files, problems), problems
-
-
-def _load_all(
-    load: Callable[[str], tuple[_Loaded | None, list[str]]], names: Collection[str], problems: list[str]
-) -> dict[str, _Loaded]:
-    loaded = {}
-    with ThreadPoolExecutor(4) as pool:
-        loading = tqdm(pool.map(load, names), "Reading", len(names), leave=False, delay=2, disable=None)
-        for name, (result, faults) in zip(names, loading, strict=True):
-            problems += faults
-            if result is not None:
-                loaded[name] = result
-    return loaded
-
-
-def bicubic_pair(name: str, hr: Pixels, scale: int) -> ImagePair:
-    hr = crop_to_multiple(hr, scale)
-    # An image smaller than one LR pixel has an empty LR, and is left out later like any small image.
-    return ImagePair(name, bicubic_down(hr, scale) if hr.size else hr, hr)
+            problems.append(str(refusal))
+            continue
+        if lr_dir is None or name in partners:
+            both = (path, partners[name]) if name in partners else (path,)
+            sources.append(Source(name, (height, width), partial(_load, scale, *both), both))
+    return sources
 
 
 def _list_images(folder: Path, problems: list[str]) -> dict[str, Path]:
@@ -112,22 +84,12 @@ def _match(
     return partners
 
 
-def _read_pair(
-    name: str, hr_path: Path, lr_path: Path | None, scale: int
-) -> tuple[ImagePair | None, list[str]]:
-    images, problems = [], []
-    for path in [hr_path] if lr_path is None else [hr_path, lr_path]:
-        try:
-            images.append(narrow(read_image(path)))
-        except Refusal as refusal:
-            problems.append(str(refusal))
-    if problems:
-        return None, problems
+def _load(scale: int, path: Path, lr_path: Path | None = None) -> Images:
+    image = crop_to_multiple(narrow(read_image(path)), scale)
     if lr_path is None:
-        return bicubic_pair(name, images[0], scale), []
-    hr, lr = images
-    height, width = (side // scale for side in hr.shape[:2])
+        return image, None
+    lr, (height, width) = narrow(read_image(lr_path)), (side // scale for side in image.shape[:2])
     if lr.shape[:2] != (height, width):
         found = f"{lr.shape[1]}x{lr.shape[0]}"
-        return None, [f"{lr_path} is {found}, but {hr_path} at scale {scale} needs {width}x{height}."]
-    return ImagePair(name, lr, crop_to_multiple(hr, scale)), []
+        raise Refusal(f"{lr_path} is {found}, but {path} at scale {scale} needs {width}x{height}.")
+    return image, lr

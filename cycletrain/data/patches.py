@@ -1,18 +1,16 @@
 """Batches of random crops, gathered from images that are decoded once and kept as integers."""
 
 import logging
-from collections.abc import Iterable
 from itertools import chain
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from cycletrain.data.augment import Variant
 from cycletrain.data.draws import draw
+from cycletrain.data.pool import Pool
 from cycletrain.errors import Refusal
-from cycletrain.images.pixels import CHANNELS, Color, Pixels, standard_layout, to_tensor
+from cycletrain.images.pixels import standard_layout
 
 logger = logging.getLogger(__name__)
 
@@ -22,15 +20,14 @@ class PatchSampler:
 
     A batch has a tensor for each side that the variants have, LR before HR. HR crops are wider by `margin` LR
     pixels all round, and repeat the image's edge where they pass it. Samplers of one seed draw independently
-    if their `stream`s differ.
+    if their `stream`s differ. A rank's batch is the slice of the whole that starts at `first_place`.
     """
 
     def __init__(
         self,
-        variants: Iterable[Variant],
+        pool: Pool,
         *,
         scale: int,
-        color: Color,
         patch_size: int,
         batch_size: int,
         flip: bool,
@@ -39,38 +36,35 @@ class PatchSampler:
         invert: bool = False,
         margin: int = 0,
         stream: int = 0,
+        first_place: int = 0,
     ) -> None:
         self._patch_size, self._seed = patch_size, seed + (stream << 32)
         self._flip, self._invert = flip, invert
-        pool = _Pool(color)
         # One row per view of an image: where each side lies in the pool, then its crops across and in all.
         views: list[tuple[int, ...]] = []
-        for variant in variants:
-            given = {_Side(1, 0): variant.lr, _Side(scale, margin * scale): variant.hr}
-            images = {side: image for side, image in given.items() if image is not None}
-            self._sides = list(images)
-            first = self._sides[0]
-            down, across = (size // first.unit - patch_size + 1 for size in images[first].shape[:2])
+        for entry in pool.entries:
+            given = {_Side(1, 0): entry.lr, _Side(scale, margin * scale): entry.hr}
+            self._sides = [side for side, layout in given.items() if layout]
+            layouts = [layout for layout in given.values() if layout]
+            unit = self._sides[0].unit
+            down, across = (size // unit - patch_size + 1 for size in (layouts[0].height, layouts[0].width))
             if min(down, across) < 1:
                 continue
-            layouts = [pool.add(image) for image in images.values()]
             views.append((*chain(*layouts), across, down * across))
-            if variant.turn:
+            if entry.turn:
                 layouts = [layout.transposed() for layout in layouts]
-                if variant.turned_lr is not None:
-                    layouts[0] = pool.add(variant.turned_lr)
-                views.append((*chain(*layouts), down, down * across))
+                views.append((*(entry.turned_lr or layouts[0]), *chain(*layouts[1:]), down, down * across))
         if not views:
             raise Refusal(f"No zoomed image holds a patch of {patch_size} LR pixels. Add 1 to data.zooms.")
 
-        pixels = pool.join()
+        pixels = pool.pixels
         self._device = device
         resident = _fits(pixels, device)
         self._pixels = pixels.to(device) if resident else pixels
         self._views = torch.tensor(views, device=self._pixels.device)
         self._ends = self._views[:, -1].cumsum(0)
         self._crops = sum(view[-1] for view in views)
-        self._places = torch.arange(batch_size, device=self._pixels.device)
+        self._places = torch.arange(first_place, first_place + batch_size, device=self._pixels.device)
         self._step = torch.zeros((), dtype=torch.int64, device=self._pixels.device)
         self._staged = None if resident else self._sample()
 
@@ -124,48 +118,6 @@ class _Side(NamedTuple):
     unit: int
     """Its pixels per LR pixel."""
     margin: int
-
-
-class _Layout(NamedTuple):
-    start: int
-    row_stride: int
-    column_stride: int
-    height: int
-    width: int
-
-    def transposed(self) -> "_Layout":
-        return _Layout(self.start, self.column_stride, self.row_stride, self.width, self.height)
-
-
-class _Pool:
-    """The pixels of many images, end to end. Luma takes 16 bits, because Y is not rounded to 8."""
-
-    def __init__(self, color: Color) -> None:
-        self._color = color
-        self._pieces: list[Pixels] = []
-        self._length = 0
-
-    def add(self, pixels: Pixels) -> _Layout:
-        if self._color == "luma":
-            pixels = (to_tensor(pixels, "luma")[0, 0, :, :, None] * 65535).round().numpy().astype(np.uint16)
-        layout = _Layout(self._length, pixels.shape[1], 1, pixels.shape[0], pixels.shape[1])
-        self._pieces.append(pixels)
-        self._length += pixels.shape[0] * pixels.shape[1]
-        return layout
-
-    def join(self) -> Tensor:
-        """Pixels x channels. 16-bit values come as int16 with the same bits: torch cannot index uint16."""
-        deep = any(piece.dtype == np.uint16 for piece in self._pieces)
-        joined = np.empty((self._length, CHANNELS[self._color]), np.uint16 if deep else np.uint8)
-        end = self._length
-        while self._pieces:
-            piece = self._pieces.pop()
-            start = end - piece.shape[0] * piece.shape[1]
-            joined[start:end] = piece.reshape(end - start, -1)
-            if deep and piece.dtype == np.uint8:
-                joined[start:end] *= 257
-            end = start
-        return torch.from_numpy(joined.view(np.int16) if deep else joined)
 
 
 def _fits(pixels: Tensor, device: torch.device) -> bool:

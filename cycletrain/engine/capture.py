@@ -3,6 +3,8 @@
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
 
 import torch
 from torch.optim import Optimizer
@@ -16,8 +18,13 @@ Step = Callable[[], None]
 class CudaGraphs:
     """Records steps that never run at the same time and keep no results, so that they can share memory."""
 
-    def __init__(self) -> None:
-        self._stream, self._pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
+    @cached_property
+    def _stream(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream()
+
+    @cached_property
+    def _pool(self) -> Any:
+        return torch.cuda.graph_pool_handle()
 
     def __call__(self, step: Step) -> Step:
         """Record `step`, and return what replays it. The step also runs once, which the caller must undo."""

@@ -7,6 +7,7 @@ from itertools import combinations
 import torch
 from torch import Tensor
 
+from cycletrain.engine.ranks import average_
 from cycletrain.engine.updater import Updater
 
 PREFIX = "gradients/"
@@ -43,7 +44,7 @@ class GradientMeter:
     def report(self) -> None:
         """Log the norms and cosines of what has been measured since the last update."""
         for owner, grads in self._sums.items():
-            norms = {term: grad.norm() for term, grad in grads.items()}
+            norms = {term: average_(grad).norm() for term, grad in grads.items()}
             values = {f"{PREFIX}{owner}/norm/{term}": norm for term, norm in norms.items()}
             for first, second in combinations(grads, 2):
                 product = (grads[first] * grads[second]).sum()

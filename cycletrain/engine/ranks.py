@@ -7,9 +7,19 @@ import torch.distributed as dist
 from torch import Tensor
 
 
+def _alone() -> bool:
+    return not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1
+
+
+def average_(values: Tensor) -> Tensor:
+    if not _alone():
+        dist.all_reduce(values.div_(dist.get_world_size()))
+    return values
+
+
 def average_gradients(parameters: list[Tensor]) -> None:
     """Replace each gradient by its mean over all ranks, in one flat buffer. One process: do nothing."""
-    if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
+    if _alone():
         return
     if any(parameter.grad is not None and parameter.grad.is_sparse for parameter in parameters):
         raise ValueError(
@@ -27,7 +37,7 @@ def average_gradients(parameters: list[Tensor]) -> None:
             reached[index] = 0
         else:
             slot.view(parameter.shape).copy_(parameter.grad)
-    dist.all_reduce(flat.div_(dist.get_world_size()))
+    average_(flat)
 
     for index, (parameter, slot) in enumerate(zip(parameters, slots, strict=True)):
         if parameter.grad is None and reached[index]:

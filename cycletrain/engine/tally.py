@@ -34,6 +34,15 @@ class Tally:
         else:
             self._sums[names] = rows
 
+    def absorb(self, counts: Mapping[str, Count], device: torch.device) -> None:
+        """Add what another tally has given up."""
+        if counts:
+            rows, names = (
+                torch.tensor(list(counts.values()), dtype=torch.float32, device=device).T,
+                tuple(counts),
+            )
+            self._sums.setdefault(names, torch.zeros_like(rows)).add_(rows)
+
     def take(self) -> dict[str, Count]:
         """Fetch what was added since the last call, and start again from zero."""
         counts: dict[str, Count] = {}

@@ -60,6 +60,8 @@ class TracedStep:
             return found
 
         self._graph = make_fx(traced)(*state)
+        if any(getattr(node.target, "namespace", "") == "c10d" for node in self._graph.graph.nodes):
+            raise Declined("a loss exchanges values with the other ranks")
         *nodes, output = self._graph.graph.nodes
         self._graph.graph.eliminate_dead_code()
         self._state = dict(zip(nodes[: len(state)], state, strict=True))

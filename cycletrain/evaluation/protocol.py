@@ -69,7 +69,11 @@ def upscale(generator: nn.Module, pair: ImagePair, color: Color) -> Tensor:
 
 
 def best_device() -> torch.device:
-    return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+    return (
+        torch.device("cuda", torch.cuda.current_device())
+        if torch.cuda.is_available()
+        else torch.device("cpu")
+    )
 
 
 def network_output(network: nn.Module, pixels: Pixels | Tensor, color: Color) -> Tensor:

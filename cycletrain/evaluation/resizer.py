@@ -74,9 +74,7 @@ class Resizer:
         if self.color == "luma":
             image = with_luma(to_tensor(bicubic(colour, self.scale), "rgb"), image)
         pixels = to_pixels(as_grey(image) if colour.shape[2] == 1 else image, window.dtype)
-        return (
-            pixels if alpha is None else cast(Pixels, np.dstack([pixels, bicubic(alpha, self.scale)]))
-        )
+        return pixels if alpha is None else cast(Pixels, np.dstack([pixels, bicubic(alpha, self.scale)]))
 
     def _through_networks(self, network: nn.Module, colour: Pixels, draws: Draws) -> Tensor:
         try:

@@ -25,12 +25,6 @@ class ImagePair:
 
 
 @dataclass(frozen=True)
-class NamedImage:
-    name: str
-    pixels: Pixels
-
-
-@dataclass(frozen=True)
 class Picture:
     """All that a file says of how an image looks."""
 

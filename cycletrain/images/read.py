@@ -2,6 +2,8 @@
 
 import io
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -39,22 +41,41 @@ def read_image(path: Path) -> Pixels:
 
 
 def read_picture(path: Path) -> Picture:
-    try:
+    with _naming(path):
         content = path.read_bytes()
-    except OSError as error:
-        raise Refusal(f"{path} cannot be read: {error.strerror}.") from error
-    try:
-        with Image.open(io.BytesIO(content), formats=_FORMATS) as image:
-            if image.width * image.height > MOST_PIXELS:
-                raise Image.DecompressionBombError
+        with _open(io.BytesIO(content)) as image:
             samples = _decode(image, content)
             return Picture(samples, _fitting(image.info.get("icc_profile"), samples))
+
+
+def read_size(path: Path) -> tuple[int, int]:
+    """The upright height and width, from the header alone."""
+    with _naming(path), _open(path) as image:
+        # A PNG's own getexif would decode the whole image. Pillow has turned a TIFF's size already.
+        orientation = (
+            1 if image.format == "TIFF" else Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
+        )
+        return image.size if _UPRIGHT.get(orientation, (False,))[0] else (image.height, image.width)
+
+
+def _open(source: Path | io.BytesIO) -> Image.Image:
+    image = Image.open(source, formats=_FORMATS)
+    if image.width * image.height > MOST_PIXELS:
+        image.close()
+        raise Image.DecompressionBombError
+    return image
+
+
+@contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    try:
+        yield
     except Image.DecompressionBombError as error:
         raise Refusal(f"{path} is too large: the limit is {MOST_PIXELS // 10**6} megapixels.") from error
     except UnidentifiedImageError as error:
         raise Refusal(f"{path} cannot be read: it is not a PNG, JPEG, WebP, TIFF or BMP image.") from error
     except Exception as error:  # Decoders raise all kinds of errors for damaged files.
-        raise Refusal(f"{path} cannot be read: {error}.") from error
+        raise Refusal(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}.") from error
 
 
 def _decode(image: Image.Image, content: bytes) -> Pixels:

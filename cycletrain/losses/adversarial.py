@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cycletrain.errors import Refusal
+from cycletrain.losses.whole_batch import over_whole_batch
 
 _Cost = Callable[[Tensor], Tensor]
 
@@ -31,7 +32,7 @@ class _Objective(nn.Module):
     def _cost(self, high: Tensor, low: Tensor) -> Tensor:
         high, low = _wide(high), _wide(low)
         if self.relativistic:  # Each side against the other's average (Jolicoeur-Martineau 2019).
-            high, low = high - low.mean(), low - high.mean()
+            high, low = high - over_whole_batch(low.mean()), low - over_whole_batch(high.mean())
         if_high, if_low = _COSTS[self.kind]
         return if_high(high).mean() + if_low(low).mean()
 

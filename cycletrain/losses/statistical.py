@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from cycletrain.images.similarity import full_precision
+from cycletrain.losses.whole_batch import over_whole_batch
 
 # About the power that rounding to 8 bits leaves in a patch, so that a flat one has a finite logarithm.
 _LEAST_POWER = 1e-4
@@ -40,7 +41,7 @@ def _log_spectrum(images: Tensor) -> Tensor:
     )
     windowed = (images - images.mean((2, 3), keepdim=True)) * down[:, None] * across
     power = torch.view_as_real(torch.fft.rfft2(windowed)).square().sum(-1)
-    return (power + _LEAST_POWER).log().mean(0)
+    return over_whole_batch((power + _LEAST_POWER).log().mean(0))
 
 
 def _deviations(noise: Tensor, clean: Tensor) -> Tensor:
@@ -49,4 +50,4 @@ def _deviations(noise: Tensor, clean: Tensor) -> Tensor:
     # Each channel against each channel of a neighbour. The less they differ, the more they are correlated.
     for shift in _NEIGHBOURS:
         found.append((noise[:, None] - noise.roll(shift, (2, 3))[:, :, None]).abs().mean((0, 3, 4)).flatten())
-    return torch.cat(found)
+    return over_whole_batch(torch.cat(found))

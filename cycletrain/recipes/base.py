@@ -56,7 +56,7 @@ class Recipe(LightningModule):
         self.tally = Tally()
         self.term_hook: Callable[[str, str, Tensor], None] | None = None
         """Sees each network's name, term's name and weighted value while its graph is whole."""
-        self._share, self._first_place = 1.0, 0
+        self._share, self._served = 1.0, 0
         self._dead_terms: set[str] = set()
         self.register_buffer("skipped_steps", torch.zeros((), dtype=torch.int64))
         self.register_buffer("_batch_skipped", torch.zeros((), dtype=torch.bool), persistent=False)
@@ -70,6 +70,7 @@ class Recipe(LightningModule):
         max_norm: float | None = None,
         ema_decay: float | None = None,
         seed: int = 0,
+        first_place: int = 0,
     ) -> None:
         """Take the networks and all that trains them. Apart from `__init__`, which is a subclass's own."""
         self.learners = dict(learners)
@@ -78,16 +79,22 @@ class Recipe(LightningModule):
         self._terms = nn.ModuleDict({name: nn.ModuleList(each.terms) for name, each in learners.items()})
         self.average = MovingAverage(self.generator, ema_decay) if ema_decay else None
         self._accumulate, self._max_norm, self._seed = accumulate, max_norm, seed
+        self._first_place = first_place
 
     def parts(self, batch: Batch) -> Iterator[Batch]:
         """The micro-batches of `batch`. While they are being served, `total` divides by their number."""
         self._share = 1 / self._accumulate
+        # Spectral norm iterates at each forward pass, so every part starts from where the first did.
+        buffers = self.critic.named_buffers() if "critic" in self.learners and self._accumulate > 1 else ()
+        kept = [(buffer, buffer.clone()) for name, buffer in buffers if name.endswith(("_u", "_v"))]
         try:
             for part in zip(*(images.chunk(self._accumulate) for images in batch), strict=True):
+                for buffer, value in kept:
+                    buffer.detach().copy_(value)
                 yield type(batch)(*part) if isinstance(batch, Triple) else Pair(*part)
-                self._first_place += len(part[0])
+                self._served += len(part[0])
         finally:
-            self._share, self._first_place = 1.0, 0
+            self._share, self._served = 1.0, 0
 
     def once(self, forward: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
         """Lets two phases share a forward pass. Micro-batches repeat it, because they are to save memory."""
@@ -104,7 +111,8 @@ class Recipe(LightningModule):
 
     def draws(self, part: Tensor) -> Draws:
         """Random numbers for the samples of the part being served, whichever way the batch is split."""
-        places = torch.arange(self._first_place, self._first_place + len(part), device=part.device)
+        first = self._first_place + self._served
+        places = torch.arange(first, first + len(part), device=part.device)
         return Draws(self._seed, self._draws_step, places).within("recipe")
 
     def total(self, network: str, **pairs: tuple[Tensor, ...]) -> Tensor:
@@ -168,7 +176,7 @@ class Recipe(LightningModule):
                 else:
                     group["lr"] = rate
         # Dropout and the like then depend on the step alone, so a resumed run draws the same numbers.
-        seed = (self._seed * 0x9E3779B1 + step + 1) % 2**32
+        seed = (self._seed * 0x9E3779B1 + self._first_place * 0x85EBCA6B + step + 1) % 2**32
         torch.default_generator.manual_seed(seed)
         if self.device.type == "cuda":
             torch.cuda.default_generators[self.device.index or 0].manual_seed(seed)

@@ -30,16 +30,17 @@ class FewPairs(Recipe):
         return "plain"
 
     def training_step(self, batch: Triple) -> None:
+        # The degradation is small, and its statistics are the whole batch's, so it takes no micro-batches.
+        clean = blur(self, batch.hr)
+        loss = self.total("degenerator", reconstruction=(clean, batch.lr), kernel=kernel_of(self))
+        self.updater.backward(loss, "degenerator")
+
+        # A pixel loss would average the noise away, so it is matched by its statistics.
+        clean = clean.detach()
+        loss = self.total("noise", residual=(add_noise(self, clean, "pairs"), batch.lr, clean))
+        self.updater.backward(loss, "noise")
+
         for lr, hr, extra_hr in self.parts(batch):
-            clean = blur(self, hr)
-            loss = self.total("degenerator", reconstruction=(clean, lr), kernel=kernel_of(self))
-            self.updater.backward(loss, "degenerator")
-
-            # A pixel loss would average the noise away, so it is matched by its statistics.
-            clean = clean.detach()
-            loss = self.total("noise", residual=(add_noise(self, clean, "pairs"), lr, clean))
-            self.updater.backward(loss, "noise")
-
             made_lr, made_hr = make_pair(self, extra_hr)
             real = self.draws(lr).uniform("real", 1, 1, 1) < self.real_share
             hr = trim(hr, (hr.shape[-1] - made_hr.shape[-1]) // 2)

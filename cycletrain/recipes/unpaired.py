@@ -28,17 +28,16 @@ class Unpaired(Recipe):
         return "plain"
 
     def training_step(self, batch: Triple) -> None:
-        degrade = self.once(lambda hr: add_noise(self, blur(self, hr), "judged"))
-        for lr, hr, _ in self.parts(batch):
-            self.updater.backward(critic_loss(self, degrade(hr), lr), "critic")
+        # The degradation is small, and its statistics are the whole batch's, so it takes no micro-batches.
+        fake_lr = add_noise(self, blur(self, batch.hr), "judged")
+        self.updater.backward(critic_loss(self, fake_lr, batch.lr), "critic")
         self.updater.step()
 
-        for lr, hr, extra_hr in self.parts(batch):
-            fake_lr = degrade(hr)
-            scores = verdict(self, "degenerator", fake_lr, lr)
-            loss = self.total("degenerator", distribution=(fake_lr, lr), scores=scores)
-            self.updater.backward(loss, "degenerator", "noise")
+        scores = verdict(self, "degenerator", fake_lr, batch.lr)
+        loss = self.total("degenerator", distribution=(fake_lr, batch.lr), scores=scores)
+        self.updater.backward(loss, "degenerator", "noise")
 
+        for lr, _, extra_hr in self.parts(batch):
             # HR -> LR -> HR, and the real LR -> HR -> LR.
             made_lr, made_hr = make_pair(self, extra_hr)
             cycle = (self.degenerator(self.generator(lr)), lr) if self.terms_of("generator", "cycle") else ()

@@ -23,7 +23,7 @@ from cycletrain.runs.weights import ROLES, SavedNetwork
 _FUSED = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
 
 
-def assemble_recipe(settings: Settings, weights: Mapping[str, SavedNetwork]) -> Recipe:
+def assemble_recipe(settings: Settings, weights: Mapping[str, SavedNetwork], first_place: int = 0) -> Recipe:
     """Build every object that the config names, so that a mistake shows before anything is written."""
     recipe = build(settings.recipe, "recipe")
     roles = set(getattr(recipe, "comparisons", ()))
@@ -58,6 +58,7 @@ def assemble_recipe(settings: Settings, weights: Mapping[str, SavedNetwork]) -> 
         max_norm=settings.max_norm,
         ema_decay=settings.ema_decay,
         seed=settings.seed,
+        first_place=first_place,
     )
     return recipe
 

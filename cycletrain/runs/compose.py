@@ -1,5 +1,6 @@
 """Our packaged Hydra configs, and telling what the user chose from what is merely a default."""
 
+import copy
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -39,6 +40,11 @@ class Request:
 
     def chose(self, root: str) -> bool:
         return any(is_under(key, [root]) for key in self.chosen)
+
+    def choosing(self, key: str, value: object) -> "Request":
+        config = copy.deepcopy(self.config)
+        config[key] = value
+        return Request(config, self.chosen | {key})
 
     def value(self, key: str) -> object:
         return self.resolved({}).get(key)

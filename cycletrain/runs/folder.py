@@ -3,6 +3,7 @@
 import itertools
 import os
 import shutil
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -40,6 +41,15 @@ class RunFolder:
         return self.path / "last.ckpt"
 
     @property
+    def previous_checkpoint(self) -> Path:
+        return self.path / "previous.ckpt"
+
+    @property
+    def best(self) -> "RunFolder":
+        """It holds only weights and their summary."""
+        return RunFolder(self.path / "best")
+
+    @property
     def kernel(self) -> Path:
         return self.path / "kernel.png"
 
@@ -65,6 +75,15 @@ class RunFolder:
         with replacing(self.config) as file:
             file.write(yaml.safe_dump(config, sort_keys=False, allow_unicode=True).encode())
 
+    def make(self) -> None:
+        with writing(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+
+    def require_idle(self) -> None:
+        if (self.path / _LOCK).exists() and os.access(self.path / _LOCK, os.W_OK):
+            with self.locked():
+                pass
+
     def require_unused(self) -> None:
         if self.config.exists():
             raise Refusal(
@@ -81,18 +100,18 @@ class RunFolder:
         for number in itertools.count(1):
             path = self.path if number == 1 else self.path.with_name(f"{self.path.name}-{number}")
             if not path.exists():
-                try:
+                with writing(path), suppress(FileExistsError):
                     path.mkdir(parents=True)
-                except FileExistsError:
-                    continue
-                return RunFolder(path)
+                    return RunFolder(path)
         raise AssertionError("unreachable")
 
     def copy_from(self, other: "RunFolder") -> None:
-        """Take what continuing `other` needs. Its wandb run stays its own."""
-        for source in (other.metrics, other.checkpoint):
+        """Take the metrics and best weights of `other`. Its wandb run stays its own."""
+        for source in (other.metrics, *other.best.path.glob("*.safetensors"), other.best.summary):
             if source.exists():
-                with source.open("rb") as original, replacing(self.path / source.name) as copy:
+                target = self.path / source.relative_to(other.path)
+                RunFolder(target.parent).make()
+                with source.open("rb") as original, replacing(target) as copy:
                     shutil.copyfileobj(original, copy)
 
     def discard(self) -> None:
@@ -106,9 +125,12 @@ class RunFolder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """The system releases the lock when the process ends, however it ends."""
-        self.path.mkdir(parents=True, exist_ok=True)
+        self.make()
         lock = FileLock(self.path / _LOCK, timeout=0)
         try:
+            with writing(self.path):
+                # Opened first, because filelock takes a file that it may not write for one that is held.
+                (self.path / _LOCK).open("ab").close()
             lock.acquire()
         except Timeout as error:
             raise Refusal(f"Another process is training in {self.path}. Stop it first.") from error
@@ -119,16 +141,32 @@ class RunFolder:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Write beside `path`, and take its place only when whole."""
-    partial = path.with_name(f".{path.name}.partial")
+def writing(path: Path) -> Iterator[None]:
     try:
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
+        yield
     except OSError as error:
-        raise Refusal(f"{path} cannot be written: {error.strerror}. Any earlier version is whole.") from error
+        kept = " Its earlier version is whole." if path.is_file() else ""
+        raise Refusal(f"{path} cannot be written: {error.strerror}.{kept}") from error
+
+
+@contextmanager
+def replacing(path: Path, keep_as: Path | None = None) -> Iterator[BinaryIO]:
+    """Write beside `path`, and take its place only when whole. The file that was there becomes `keep_as`."""
+    # Not named after the target, whose own name may be as long as names can be.
+    partial = path.with_name(f".{zlib.crc32(os.fsencode(path.name)):08x}.partial")
+    try:
+        with writing(path):
+            with partial.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            if keep_as is not None and path.exists():
+                keep_as.unlink(missing_ok=True)
+                try:
+                    keep_as.hardlink_to(path)  # So that `path` exists at every moment.
+                except OSError:
+                    path.replace(keep_as)
+            partial.replace(path)
     finally:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):
+            partial.unlink()

@@ -12,7 +12,7 @@ from cycletrain.recipes.upgrades import FastPath
 
 
 class Hardware:
-    def __init__(self, precision: str, *, fast: bool = True) -> None:
+    def __init__(self, precision: str, *, fast: bool = True, alone: bool = True) -> None:
         self.fast = fast
         self.device = best_device()
         gpu = self.device.type == "cuda"
@@ -24,7 +24,8 @@ class Hardware:
             raise Refusal(f"precision is bf16, which {self.name} does not support. Use fp16.")
         self.precision = precision
         self.scaler = GradScaler(self.device.type) if precision == "fp16" else None
-        self.capture = CudaGraphs() if gpu else None
+        # A capture that failed on one rank alone would leave the others waiting inside a collective.
+        self.capture = CudaGraphs() if gpu and alone else None
 
     def autocast(self) -> torch.autocast:
         dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self.precision)

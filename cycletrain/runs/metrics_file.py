@@ -5,7 +5,7 @@ import io
 from collections.abc import Mapping
 from pathlib import Path
 
-from cycletrain.runs.folder import replacing
+from cycletrain.runs.folder import replacing, writing
 
 
 class MetricsFile:
@@ -21,7 +21,7 @@ class MetricsFile:
         new = [name for name in values if name not in self._columns]
         if new:
             self._rewrite(step, new)
-        with self._path.open("a", newline="", encoding="utf-8") as file:
+        with writing(self._path), self._path.open("a", newline="", encoding="utf-8") as file:
             csv.DictWriter(file, self._columns).writerow({"step": step, **values})
 
     def _rewrite(self, up_to: int, new_columns: list[str] | None = None) -> None:

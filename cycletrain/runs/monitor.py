@@ -1,23 +1,20 @@
-"""What happens between steps: logging, validating, saving and stopping, each at its interval."""
+"""The leader's work between steps: logging, validating and saving."""
 
 import logging
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import Trainer
 
 from cycletrain.engine.meter import PREFIX as GRADIENTS
-from cycletrain.recipes import Recipe
-from cycletrain.recipes.stepper import Stepper
 from cycletrain.runs.checkpoint import RECORD_KEY, Record
 from cycletrain.runs.folder import RunFolder, replacing
-from cycletrain.runs.hardware import Hardware
-from cycletrain.runs.interruption import Interruption
+from cycletrain.runs.job import Job
 from cycletrain.runs.metrics_file import MetricsFile
 from cycletrain.runs.pages.report import write_report
 from cycletrain.runs.progress import ProgressBar, Stopwatch
 from cycletrain.runs.referee import Referee
-from cycletrain.runs.results import write_results
+from cycletrain.runs.results import beats_best, write_results
 from cycletrain.runs.settings import Settings
 from cycletrain.runs.tracking import Tracker
 from cycletrain.runs.validation import Validation, Validator
@@ -26,80 +23,60 @@ from cycletrain.runs.watchdog import Watchdog
 logger = logging.getLogger(__name__)
 
 
-class Monitor(Callback):
-    """One callback, because the order matters: a checkpoint must follow the row of its step."""
-
+class Monitor:
     def __init__(
-        self,
-        recipe: Recipe,
-        stepper: Stepper,
-        settings: Settings,
-        hardware: Hardware,
-        validator: Validator,
-        tracker: Tracker,
-        record: Record,
-        step: int,
+        self, job: Job, settings: Settings, validator: Validator, tracker: Tracker, record: Record
     ) -> None:
-        self._recipe, self._settings, self._hardware = recipe, settings, hardware
-        self._validator, self._tracker, self._record = validator, tracker, record
-        self._stepper = stepper
+        self._recipe, self._stepper, self._hardware = job.recipe, job.stepper, job.hardware
+        self._settings, self._validator, self._tracker, self._record = settings, validator, tracker, record
         self._folder = RunFolder(Path(settings.run_dir))
-        self._metrics = MetricsFile(self._folder.metrics, step)
-        self._stopwatch = Stopwatch(hardware.device, record["timed_steps"], record["timed_seconds"])
+        self._metrics = MetricsFile(self._folder.metrics, job.start.step)
+        self._stopwatch = Stopwatch(job.hardware.device, record["timed_steps"], record["timed_seconds"])
         self._progress: ProgressBar | None = None
-        self.interruption = Interruption()
         self.scores: dict[str, float] = {}
         """Of the weights that were saved last."""
 
-    def on_train_start(self, trainer: Trainer, _: LightningModule) -> None:
-        step, steps = trainer.global_step, self._settings.steps
+    def begin(self, step: int) -> None:
+        steps = self._settings.steps
         self._watchdog = Watchdog(self._recipe, self._stepper.plain, step, steps)
         self._referee = Referee(step)
         self._progress = ProgressBar(step, steps)
         self._stopwatch.start(steps - step)
-        # Here, after Lightning has installed its own handlers.
-        self.interruption.listen()
 
-    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+    def count_step(self) -> None:
         assert self._progress is not None
-        step, settings = trainer.global_step, self._settings
         self._stopwatch.count_step()
         self._progress.advance()
-        stopping = self.interruption.signal is not None
-        last = step == settings.steps
-        validating = last or step % settings.validate_every == 0
 
-        validation = None
-        if (
-            validating
-            or step == 1
-            or step % settings.log_every == 0
-            or self._stepper.measuring.is_due(step - 1)
-        ):
+    def attend(self, trainer: Trainer, *, logging: bool, validating: bool, saving: bool) -> None:
+        """In this order, so that all that a checkpoint's step has to show is written before it is."""
+        assert self._progress is not None
+        step, validation = trainer.global_step, None
+        if logging:
             row = self._training_values(step)
             self._progress.show(row)
             if validating:
                 with self._stopwatch.paused():
                     validation = self._validator.validate(self._recipe.results())
                     self._log(step, row | validation.scores, validation)
+                    if beats_best(self._folder, validation.scores):
+                        write_results(
+                            self._folder.best,
+                            self._recipe,
+                            self._settings,
+                            validation.scores,
+                            self._facts(step),
+                        )
             else:
                 self._log(step, row, None)
-        if stopping or last or step % settings.checkpoint_every == 0:
+        if saving:
             with self._stopwatch.paused():
                 trainer.save_checkpoint(self._folder.checkpoint, weights_only=False)
                 self.publish(step, validation)
-        if stopping:
-            trainer.should_stop = True
 
-    def on_save_checkpoint(self, _: Trainer, __: LightningModule, checkpoint: dict[str, Any]) -> None:
+    def sign(self, checkpoint: dict[str, Any]) -> None:
         timing = {"timed_steps": self._stopwatch.steps, "timed_seconds": self._stopwatch.seconds}
         checkpoint[RECORD_KEY] = {**self._record, **timing}
-
-    def on_train_end(self, *_: Any) -> None:
-        self._close()
-
-    def on_exception(self, *_: Any) -> None:
-        self._close()
 
     def publish(self, step: int, validation: Validation | None = None) -> None:
         """Write the weights as they are now, and their scores."""
@@ -107,7 +84,14 @@ class Monitor(Callback):
             validation = self._validator.validate(self._recipe.results())
             self._show(step, validation)
         self.scores = validation.scores
-        facts = {
+        write_results(self._folder, self._recipe, self._settings, self.scores, self._facts(step))
+
+    def close(self) -> None:
+        if self._progress is not None:
+            self._progress.close()
+
+    def _facts(self, step: int) -> dict[str, object]:
+        return {
             "steps": step,
             "skipped_steps": int(self._recipe.skipped_steps),
             "loss_scale": self._hardware.loss_scale() or 1.0,
@@ -117,7 +101,6 @@ class Monitor(Callback):
             "compiled": self._stepper.compiled,
             "captured": self._stepper.captured,
         }
-        write_results(self._recipe, self._settings, self.scores, facts)
 
     def _training_values(self, step: int) -> dict[str, float]:
         counts, loss_scale = self._recipe.tally.take(), self._hardware.loss_scale()
@@ -149,11 +132,6 @@ class Monitor(Callback):
         if validation.kernel:
             with replacing(self._folder.kernel) as file:
                 validation.kernel.save(file, "PNG")
-
-    def _close(self) -> None:
-        self.interruption.stop_listening()
-        if self._progress is not None:
-            self._progress.close()
 
 
 def describe_scores(scores: dict[str, float]) -> str:

@@ -4,7 +4,6 @@ import json
 import platform
 from collections.abc import Mapping
 from importlib.metadata import version
-from pathlib import Path
 
 from cycletrain import __version__
 from cycletrain.recipes import Recipe
@@ -16,10 +15,25 @@ from cycletrain.runs.weights import SavedNetwork
 _LIBRARIES = ("torch", "lightning", "torchmetrics", "hydra-core", "wandb")
 
 
+def beats_best(folder: RunFolder, scores: Mapping[str, float]) -> bool:
+    """Scores on other validation images, which bicubic's gives away, do not count against these."""
+    try:
+        best = json.loads(folder.best.summary.read_bytes())
+        return (
+            scores["val/psnr"] > best["psnr"] or abs(scores["val/bicubic_psnr"] - best["bicubic_psnr"]) > 1e-3
+        )
+    except (OSError, ValueError, KeyError, TypeError):
+        return True
+
+
 def write_results(
-    recipe: Recipe, settings: Settings, scores: Mapping[str, float], facts: Mapping[str, object]
+    folder: RunFolder,
+    recipe: Recipe,
+    settings: Settings,
+    scores: Mapping[str, float],
+    facts: Mapping[str, object],
 ) -> None:
-    folder = RunFolder(Path(settings.run_dir))
+    folder.make()
     for role, network in recipe.results().items():
         node, state = getattr(settings, role), network.state_dict()
         SavedNetwork(folder.weights(role), role, node, settings.scale, settings.color, state).write()

@@ -52,6 +52,8 @@ class DataSettings(_Section):
     flip: Literal["auto", True, False]
     invert: bool = False
     overfit: bool = False
+    memory_gb: Annotated[Number, Field(ge=0)] = 1.0
+    cache_dir: Location | None = None
     zooms: Literal["auto"] | Annotated[list[Annotated[Number, Field(gt=0, le=1)]], Field(min_length=1)]
 
 
@@ -194,8 +196,11 @@ def _conflicts(settings: Settings) -> list[str]:
             f"accumulate is {settings.accumulate}, but must divide batch_size ({settings.batch_size}), "
             "which is the whole batch."
         )
-    if settings.devices != 1:
-        problems.append(f"devices is {settings.devices}, but this version trains on one device.")
+    elif settings.batch_size % (settings.devices * settings.accumulate):
+        problems.append(
+            f"devices is {settings.devices} and accumulate is {settings.accumulate}, but their product must "
+            f"divide batch_size ({settings.batch_size}), which is the total over all devices."
+        )
     if data.lr and not data.hr:
         problems.append("data.lr is set, but data.hr is not. Name the HR folder that it pairs with.")
     if data.lr and settings.degradation:

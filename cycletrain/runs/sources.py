@@ -1,17 +1,17 @@
 """Which images a run reads, and which of them it holds out."""
 
 import logging
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 from pathlib import Path
-from typing import TypeVar
 
 from cycletrain.data import demo
-from cycletrain.data.folders import read_images, read_pairs
+from cycletrain.data.folders import find_images, read_pairs
+from cycletrain.data.source import Source, decoded
 from cycletrain.errors import Refusal, refuse_all
-from cycletrain.evaluation.protocol import can_score, size_problems
-from cycletrain.images.pixels import ImagePair, NamedImage
+from cycletrain.evaluation.protocol import size_problems
+from cycletrain.images.pixels import ImagePair
+from cycletrain.images.similarity import SSIM_WINDOW
 from cycletrain.runs.settings import Settings, as_list
 
 logger = logging.getLogger(__name__)
@@ -19,18 +19,20 @@ logger = logging.getLogger(__name__)
 _MOST_HELD_OUT = 5
 _FEW = 10
 _LEAST_SCORED = 8
-_Image = TypeVar("_Image", ImagePair, NamedImage)
+_BYTES_PER_PIXEL = 3
 
 
 @dataclass(frozen=True)
 class Sources:
-    pairs: list[ImagePair]
-    """In unpaired data, their LR is bicubic and goes unused."""
-    extra_hr: list[NamedImage]
-    unpaired_lr: list[NamedImage]
+    hr: list[Source]
+    """With their LR partners, if the data has pairs."""
+    extra_hr: list[Source]
+    unpaired_lr: list[Source]
     validation: list[ImagePair]
     real_validation: bool
     """Whether the validation LR was supplied. If not, it is bicubic so far."""
+    too_large: bool
+    """For memory. Only the validation images have been decoded then."""
 
 
 def read_sources(settings: Settings, kind: str) -> Sources:
@@ -39,46 +41,49 @@ def read_sources(settings: Settings, kind: str) -> Sources:
     data, scale = settings.data, settings.scale
     problems: list[str] = []
 
-    def paired(hr: str, lr: str | None) -> list[ImagePair]:
-        pairs, faults = read_pairs(Path(hr), Path(lr) if lr else None, scale)
-        problems.extend(faults)
-        return pairs
+    def find(folders: str | list[str] | None, partners: str | list[str] | None, unit: int) -> list[Source]:
+        return [
+            source
+            for folder, lr in zip_longest(as_list(folders), as_list(partners))
+            for source in find_images(Path(folder), Path(lr) if lr else None, unit, problems)
+        ]
 
-    def alone(folders: str | list[str] | None) -> list[NamedImage]:
-        found = [read_images(Path(folder)) for folder in as_list(folders)]
-        problems.extend(fault for _, faults in found for fault in faults)
-        return [NamedImage(*item) for images, _ in found for item in images.items()]
-
-    partners = None if kind == "unpaired" else data.lr
-    extra_hr, unpaired_lr = alone(data.extra_hr), alone(data.lr if kind == "unpaired" else None)
-    if data.hr:
-        folders = zip_longest(as_list(data.hr), as_list(partners))
-        pairs = [pair for hr, lr in folders for pair in paired(hr, lr)]
-    else:
-        pairs = demo.demo_pairs(demo.TRAINING, scale)
+    partners, unrelated = (None, data.lr) if kind == "unpaired" else (data.lr, None)
+    groups = [find(data.hr, partners, scale), find(data.extra_hr, None, 1), find(unrelated, None, 1)]
+    zooms = 1 if data.zooms == "auto" else sum(factor**2 for factor in data.zooms)
+    too_large = (
+        bool(data.hr) and _BYTES_PER_PIXEL * zooms * sum(map(pixel_count, groups)) > data.memory_gb * 1e9
+    )
+    hr, extra_hr, unpaired_lr = groups if too_large else (decoded(group, problems) for group in groups)
+    validation = []
+    if not data.hr:
+        pairs, validation = (demo.demo_pairs(names, scale) for names in (demo.TRAINING, demo.HELD_OUT))
+        hr = [Source.holding(pair.name, pair.hr) for pair in pairs]
         if kind == "unpaired":
-            pairs, unpaired_lr = pairs[::2], [NamedImage(pair.name, pair.lr) for pair in pairs[1::2]]
+            hr, unpaired_lr = hr[::2], [Source.holding(pair.name, pair.lr) for pair in pairs[1::2]]
     if data.val_hr:
-        validation = paired(data.val_hr, data.val_lr)
-        problems += size_problems(validation, scale)
-    else:
-        validation = [] if data.hr else demo.demo_pairs(demo.HELD_OUT, scale)
+        validation, faults = read_pairs(Path(data.val_hr), Path(data.val_lr) if data.val_lr else None, scale)
+        problems += faults + size_problems(validation, scale)
     refuse_all("The data", list(dict.fromkeys(problems)))
 
-    pairs = _large_enough(pairs, lambda pair: min(pair.lr.shape[:2]), settings, "image")
-    extra_hr = _large_enough(
-        extra_hr, lambda each: min(each.pixels.shape[:2]) // scale, settings, "extra image"
-    )
-    unpaired_lr = _large_enough(unpaired_lr, lambda each: min(each.pixels.shape[:2]), settings, "LR image")
+    hr = _large_enough(hr, scale, settings, "image")
+    extra_hr = _large_enough(extra_hr, scale, settings, "extra image")
+    unpaired_lr = _large_enough(unpaired_lr, 1, settings, "LR image")
     if data.overfit:
-        pairs = validation = [_middle(pairs[0], max(settings.patch_size, _LEAST_SCORED), scale)]
-        return Sources(pairs, extra_hr, unpaired_lr, validation, partners is not None)
+        pair = _middle(hr[0].pair(scale), max(settings.patch_size, _LEAST_SCORED), scale)
+        hr = [Source.holding(pair.name, pair.hr, pair.lr if partners else None)]
+        return Sources(hr, extra_hr, unpaired_lr, [pair], partners is not None, too_large)
     if not validation:
-        pairs, validation = _hold_out(pairs, scale, precious=kind == "few_pairs")
+        hr, held = _hold_out(hr, scale, precious=kind == "few_pairs")
+        validation = [source.pair(scale) for source in held]
     real_validation = (data.val_lr if data.val_hr else partners) is not None
     if partners and not real_validation:
         logger.warning("data.lr is set but data.val_lr is not, so validation scores bicubic LR, not yours.")
-    return Sources(pairs, extra_hr, unpaired_lr, validation, real_validation)
+    return Sources(hr, extra_hr, unpaired_lr, validation, real_validation, too_large)
+
+
+def pixel_count(sources: list[Source]) -> int:
+    return sum(source.size[0] * source.size[1] for source in sources)
 
 
 def _conflicts(settings: Settings, kind: str) -> list[str]:
@@ -98,9 +103,10 @@ def _conflicts(settings: Settings, kind: str) -> list[str]:
     return problems
 
 
-def _large_enough(
-    images: Sequence[_Image], lr_side: Callable[[_Image], int], settings: Settings, noun: str
-) -> list[_Image]:
+def _large_enough(images: list[Source], unit: int, settings: Settings, noun: str) -> list[Source]:
+    def lr_side(image: Source) -> int:
+        return min(image.size) // unit
+
     small = [image.name for image in images if lr_side(image) < settings.patch_size]
     need = f"{settings.patch_size * settings.scale} HR pixels a side at patch_size={settings.patch_size}"
     if small and len(small) == len(images):
@@ -121,13 +127,13 @@ def _middle(pair: ImagePair, side: int, scale: int) -> ImagePair:
     return ImagePair(pair.name, pair.lr[top : top + side, left : left + side], hr)
 
 
-def _hold_out(
-    pairs: list[ImagePair], scale: int, *, precious: bool
-) -> tuple[list[ImagePair], list[ImagePair]]:
+def _hold_out(pairs: list[Source], scale: int, *, precious: bool) -> tuple[list[Source], list[Source]]:
     """A tenth, up to five, spread evenly by name. The seed has no say, so that runs can be compared."""
-    candidates = [pair for pair in pairs if can_score(pair.hr, scale)]
+    candidates = [pair for pair in pairs if min(pair.size) >= SSIM_WINDOW + 2 * scale]
     if not candidates:
-        raise Refusal(f"{size_problems(pairs, scale)[0]} No image is large enough; set data.val_hr.")
+        raise Refusal(
+            f"{size_problems([pairs[0].pair(scale)], scale)[0]} No image is large enough; set data.val_hr."
+        )
     if len(pairs) == 1:
         logger.warning("With one image, none can be held out: the scores are of the training image.")
         return pairs, pairs
@@ -136,5 +142,4 @@ def _hold_out(
         return pairs, candidates
     count = min(max(len(pairs) // 10, 1), _MOST_HELD_OUT, len(candidates))
     held = [candidates[(2 * index + 1) * len(candidates) // (2 * count)] for index in range(count)]
-    # By identity, because two folders may use the same names.
-    return [pair for pair in pairs if all(pair is not each for each in held)], held
+    return [pair for pair in pairs if pair not in held], held

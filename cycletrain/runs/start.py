@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from cycletrain.errors import Refusal, refuse_all
-from cycletrain.runs.checkpoint import RECORD_KEY, read_checkpoint
+from cycletrain.runs.checkpoint import RECORD_KEY, read_latest
 from cycletrain.runs.compose import Request
 from cycletrain.runs.folder import RunFolder
 from cycletrain.runs.keys import Config, copy_key, differences, is_under, leaves
@@ -28,7 +28,7 @@ _MAY_CHANGE_ON_RESUME = (
         "resume",
         "trust",
     ),
-    *("fast", "compile", "gradients_every"),
+    *("fast", "compile", "gradients_every", "data.memory_gb", "data.cache_dir"),
 )
 
 
@@ -37,6 +37,7 @@ class Start:
     settings: Settings
     weights: dict[str, SavedNetwork] = field(default_factory=dict)
     checkpoint: dict[str, Any] | None = None
+    fell_back: bool = False
 
     @property
     def step(self) -> int:
@@ -100,8 +101,9 @@ def _resume(request: Request, folder: RunFolder) -> Start:
         copy_key(f"{key}._target_" if key in (*ROLES, "recipe", "degradation") else key, asked, config)
     settings = check_settings(config)
 
-    if folder.checkpoint.exists():
-        start = Start(settings, checkpoint=read_checkpoint(folder.checkpoint))
+    checkpoint, is_last = read_latest(folder)
+    if checkpoint is not None:
+        start = Start(settings, checkpoint=checkpoint, fell_back=not is_last)
     elif folder.weights("generator").exists():
         raise Refusal(
             f"{folder.checkpoint} is missing, so the run cannot continue. "

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -24,7 +25,10 @@ def choose_mode(settings: WandbSettings) -> Mode:
         return settings.mode
     if settings.mode == "auto":
         # `wandb offline` and WANDB_MODE are the user's word as well.
-        preferred = os.environ.get("WANDB_MODE") or wandb.setup().settings.mode
+        try:
+            preferred = os.environ.get("WANDB_MODE") or wandb.setup().settings.mode
+        except Exception:  # The tracker will meet the same fault, and report it.
+            return "offline"
         if preferred == "disabled":
             return "disabled"
         return "online" if preferred not in ("offline", "dryrun") and _logged_in() else "offline"
@@ -33,10 +37,16 @@ def choose_mode(settings: WandbSettings) -> Mode:
     return "online"
 
 
+def run_id_for(folder: Path) -> str:
+    """A new id, unless the run has logged already and was killed before its first checkpoint."""
+    started = sorted(folder.glob("wandb/*run-*-*"))
+    return started[0].name.rpartition("-")[2] if started else secrets.token_hex(4)
+
+
 def _logged_in() -> bool:
     try:
         return wandb.login(prompt=False, verify=False)
-    except wandb.Error:
+    except Exception:  # Its service, settings and credentials each fail in their own way.
         return False
 
 
@@ -79,11 +89,14 @@ class Tracker:
                     row["val/kernel"] = wandb.Image(validation.kernel)
             self._run.log(row, step=step, commit=True)
 
-    def finish(self, *, failed: bool) -> None:
+    def __enter__(self) -> "Tracker":
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         """Without this, the next job of a sweep would log into the same run."""
         if self._run is not None:
             with self._tolerating("finish"):
-                self._run.finish(exit_code=int(failed))
+                self._run.finish(exit_code=int(failure is not None))
 
     @contextmanager
     def _tolerating(self, action: str) -> Iterator[None]:

@@ -1,25 +1,28 @@
 """One training job, from its request to its finished folder."""
 
 import logging
-import secrets
+import os
 import shlex
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 
 from cycletrain.errors import Refusal
 from cycletrain.recipes import Recipe
-from cycletrain.recipes.stepper import Stepper
-from cycletrain.runs.assemble import assemble_recipe
+from cycletrain.runs.agenda import Agenda
 from cycletrain.runs.checkpoint import RECORD_KEY, Record
 from cycletrain.runs.compose import Request
-from cycletrain.runs.dataset import Dataset, load_dataset
-from cycletrain.runs.folder import RunFolder
+from cycletrain.runs.dataset import Dataset
+from cycletrain.runs.destination import Destination
 from cycletrain.runs.formats import FORMAT_VERSION
 from cycletrain.runs.hardware import Hardware
+from cycletrain.runs.job import explaining_memory, prepare, send
 from cycletrain.runs.monitor import Monitor, describe_scores
+from cycletrain.runs.ranks.cluster import Cluster
+from cycletrain.runs.ranks.launch import spawned
 from cycletrain.runs.settings import Settings
 from cycletrain.runs.start import Start, find_start
 from cycletrain.runs.targets import needs_trust
-from cycletrain.runs.tracking import Tracker, choose_mode
+from cycletrain.runs.tracking import Tracker, choose_mode, run_id_for
 from cycletrain.runs.trainer import fit
 from cycletrain.runs.validation import Validator
 from cycletrain.runs.weights import ROLES
@@ -27,71 +30,74 @@ from cycletrain.runs.weights import ROLES
 logger = logging.getLogger(__name__)
 
 
-def train(request: Request, sweep_folder: Path | None = None) -> float:
+def train(request: Request, sweep_folder: Path | None = None, launched: Cluster | None = None) -> float:
     """Returns the validation PSNR. Everything that can be refused is, before anything is written."""
-    start = find_start(request)
-    settings = start.settings
-    folder = RunFolder(sweep_folder or Path(settings.run_dir))
-    resumed = RunFolder(Path(settings.resume)) if settings.resume else None
-    in_place = resumed is not None and resumed.path.resolve() == folder.path.resolve()
-    named = in_place or sweep_folder is not None or request.chose("run_dir")
-    if named and not in_place:
-        folder.require_unused()
+    start = find_start(request if launched is None else _with_devices(request, launched))
+    destination = Destination(request, start.settings, sweep_folder)
+    wandb_mode = choose_mode(start.settings.wandb)
+    devices = start.settings.devices
+    forming = spawned(devices) if launched is None and devices > 1 else nullcontext(launched or Cluster())
+    with forming as cluster, cluster.working(), explaining_memory(start.settings), ExitStack() as stack:
+        send(cluster, start)
+        job = prepare(start, cluster)
+        with cluster.together():
+            _warn_of_unused_settings(request, job.recipe)
+            _require_same_images(start, job.dataset)
+            validator = Validator(
+                job.dataset.validation,
+                start.settings.scale,
+                start.settings.color,
+                job.dataset.learned_validation,
+            )
+            validator.rehearse(job.recipe.to(job.hardware.device).results())
+            folder = stack.enter_context(destination.claimed(start, job.recipe))
+            # Neither key is about the run itself, and trust must never come from a file.
+            settings = start.settings.model_copy(
+                update={"run_dir": str(folder.path), "resume": None, "trust": False}
+            )
+            record = _record(start, settings, job.dataset, destination.in_place)
+            folder.write_config(record["config"])
+            _announce(job.recipe, settings, job.hardware, job.dataset, start.step)
+            # A complete run only has its results written again, in case a kill prevented that.
+            complete = start.step == settings.steps
+            group = sweep_folder.parent.name if sweep_folder else None
+            tracker = stack.enter_context(
+                Tracker(settings, "disabled" if complete else wandb_mode, record["wandb_id"], group)
+            )
+            monitor = Monitor(job, settings, validator, tracker, record)
+        agenda = Agenda(job, monitor)
+        fit(job, agenda)
+        if complete:
+            monitor.publish(start.step)
 
-    hardware = Hardware(settings.precision, fast=settings.fast)
-    wandb_mode = choose_mode(settings.wandb)
-    recipe = assemble_recipe(settings, start.weights)
-    for role in ROLES:
-        if role not in recipe.learners and any(map(request.chose, (role, f"optim.{role}"))):
-            logger.warning("This recipe trains no %s, so the settings for one have no effect.", role)
-    dataset = load_dataset(settings, recipe, hardware.device)
-    _require_same_images(start, dataset)
-    validator = Validator(dataset.validation, settings.scale, settings.color, dataset.learned_validation)
-    validator.rehearse(recipe.to(hardware.device).results())
-
-    if not named:
-        folder = folder.reserve_nearby()
-    # Neither key is about the run itself, and trust must never come from a file.
-    settings = settings.model_copy(update={"run_dir": str(folder.path), "resume": None, "trust": False})
-    record = _record(start, settings, dataset, in_place)
-    with folder.locked():
-        if not in_place:
-            folder.require_unused()  # Again: another process may have taken it while the images were read.
-            if resumed is not None:
-                folder.copy_from(resumed)
-        folder.write_config(record["config"])
-        _announce(recipe, settings, hardware, dataset, start.step)
-
-        # A run that is already complete only has its results written again, in case a kill prevented that.
-        complete = start.step == settings.steps
-        group = sweep_folder.parent.name if sweep_folder else None
-        tracker = Tracker(settings, "disabled" if complete else wandb_mode, record["wandb_id"], group)
-        failed = True
-        try:
-            fast = hardware.fast_path(settings.steps, settings.compile)
-            stepper = Stepper(recipe, dataset.batches, hardware.autocast, fast, settings.gradients_every)
-            monitor = Monitor(recipe, stepper, settings, hardware, validator, tracker, record, start.step)
-            checkpoint = folder.checkpoint if start.checkpoint else None
-            fit(recipe, stepper, hardware, monitor, range(start.step, settings.steps), checkpoint)
-            if complete:
-                monitor.publish(start.step)
-            failed = False
-        finally:
-            tracker.finish(failed=failed)
-            if failed and resumed is None and recipe.global_step == 0:
-                folder.discard()
-
-    if monitor.interruption.signal is not None:
+    if agenda.signal:
         trust = ["trust=true"] if needs_trust(record["config"]) else []
         command = shlex.join(["cycletrain", "train", f"resume={folder.path}", *trust])
-        logger.info("Stopped and saved at step %d. Continue with: %s", recipe.global_step, command)
-        raise SystemExit(128 + monitor.interruption.signal)
-    if skipped := int(recipe.skipped_steps):
+        logger.info("Stopped and saved at step %d. Continue with: %s", job.recipe.global_step, command)
+        raise SystemExit(128 + agenda.signal)
+    if skipped := int(job.recipe.skipped_steps):
         logger.info(
             "%d of %d steps were skipped, because a gradient was not finite.", skipped, settings.steps
         )
     print(f"{folder.path}: {describe_scores(monitor.scores)}")
     return monitor.scores["val/psnr"]
+
+
+def _with_devices(request: Request, launched: Cluster) -> Request:
+    """A launcher has decided the number of processes already."""
+    asked = request.value("devices")
+    per_machine = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if asked not in (1, launched.size, per_machine):
+        raise Refusal(
+            f"devices is {asked}, but the launcher has started {launched.size} processes. Drop devices."
+        )
+    return request.choosing("devices", launched.size)
+
+
+def _warn_of_unused_settings(request: Request, recipe: Recipe) -> None:
+    for role in ROLES:
+        if role not in recipe.learners and any(map(request.chose, (role, f"optim.{role}"))):
+            logger.warning("This recipe trains no %s, so the settings for one have no effect.", role)
 
 
 def _require_same_images(start: Start, dataset: Dataset) -> None:
@@ -109,7 +115,7 @@ def _record(start: Start, settings: Settings, dataset: Dataset, in_place: bool) 
         format_version=FORMAT_VERSION,
         config=settings.model_dump(),
         training_images=dataset.digest,
-        wandb_id=earlier["wandb_id"] if earlier and in_place else secrets.token_hex(4),
+        wandb_id=earlier["wandb_id"] if earlier and in_place else run_id_for(Path(settings.run_dir)),
         timed_steps=earlier.get("timed_steps", 0),
         timed_seconds=earlier.get("timed_seconds", 0.0),
     )
@@ -120,7 +126,8 @@ def _announce(recipe: Recipe, settings: Settings, hardware: Hardware, dataset: D
         f"{role} {type(network).__name__} ({sum(p.numel() for p in network.parameters()):,} parameters)"
         for role, network in recipe.results().items()
     )
-    task = f"x{settings.scale} {settings.color}, on {hardware.name} in {hardware.precision}"
+    devices = f"{settings.devices} x " * (settings.devices > 1) + hardware.name
+    task = f"x{settings.scale} {settings.color}, on {devices} in {hardware.precision}"
     logger.info("%s recipe, %s: %s", type(recipe).__name__, task, sizes)
     names = [pair.name for pair in dataset.validation]
     validation = ", ".join(names) if len(names) <= 5 else f"{len(names)} images"

@@ -8,6 +8,7 @@ from torch import Tensor
 from cycletrain.engine.tally import Count
 from cycletrain.engine.updater import MIN_LOSS_SCALE
 from cycletrain.errors import Refusal
+from cycletrain.losses.whole_batch import batch_is_split
 from cycletrain.recipes import Recipe
 
 logger = logging.getLogger(__name__)
@@ -80,7 +81,9 @@ class Watchdog:
 
         recipe.term_hook = inspect
         try:
-            self._repeat_step()
+            # Other ranks are not here to take part.
+            with recipe.updater.withholding_steps(recipe.updater.abandon), batch_is_split(False):
+                self._repeat_step()
         finally:
             recipe.term_hook = None
         return list(found)

@@ -83,7 +83,7 @@ def test_every_shipped_config_trains(tmp_path, photos, choice):
         ("data.lr=[a,b]", "as many folders as data.hr"),
         ("compile=maybe", "compile is 'maybe'"),
         ("seed=-1", "seed is -1"),
-        ("devices=2", "one device"),
+        ("devices=3", "their product must divide batch_size (4)"),
         ("accumulate=3", "must divide batch_size (4)"),
         ("patch_size=10", "at least 11"),
         ("patch_size=60", "The largest allows patch_size=25."),

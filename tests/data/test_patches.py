@@ -11,8 +11,9 @@ from skimage.color import rgb2ycbcr
 from cycletrain.data import patches
 from cycletrain.data.augment import bicubic_variants, supplied_variants
 from cycletrain.data.draws import Draws, draw
-from cycletrain.data.folders import bicubic_pair
 from cycletrain.data.patches import PatchSampler
+from cycletrain.data.pool import pool_in_memory
+from cycletrain.data.source import bicubic_pair
 from cycletrain.images.pixels import ImagePair
 from cycletrain.images.resize import bicubic_down
 from tests.support import photo
@@ -24,9 +25,11 @@ def noise(height, width, channels=3, dtype=np.uint8):
     )
 
 
-def sampler(variants, scale=2, patch_size=4, **changes):
-    options = {"color": "rgb", "batch_size": 64, "flip": True, "seed": 0, "device": torch.device("cpu")}
-    return PatchSampler(variants, scale=scale, patch_size=patch_size, **options | changes)
+def sampler(variants, scale=2, patch_size=4, color="rgb", **changes):
+    options = {"batch_size": 64, "flip": True, "seed": 0, "device": torch.device("cpu")}
+    return PatchSampler(
+        pool_in_memory(variants, color), scale=scale, patch_size=patch_size, **options | changes
+    )
 
 
 def as_bytes(batch):

@@ -163,17 +163,17 @@ def log_spectrum(x):
     return logs - logs.mean()
 
 
-def unpaired(gan, spectrum, nets, batch, draws, step):
+def unpaired(gan, nets, batch, draws, step):
     G, D = nets["generator"], nets["degenerator"]
     fake, lr = degraded(nets, batch, draws)
-    loss = spectrum * ((log_spectrum(fake) - log_spectrum(lr)) ** 2).mean()
+    loss = ((log_spectrum(fake) - log_spectrum(lr)) ** 2).mean()
     loss = loss + 4 * fooling(gan, nets["critic"], fake, lr)
     made, hr = made_pair(nets, batch[2], draws)
     cycle = 4 * 0.1 * l1(D(G(lr)), lr) if step % 4 == 0 else 0
     return {"degenerator": loss, "noise": loss, "generator": charbonnier(G(made), hr) + cycle}
 
 
-def phases(recipe, gan="non_saturating", spectrum=1):
+def phases(recipe, gan="non_saturating"):
     """Each gives the losses of one update, by the network that learns from them."""
 
     def simultaneous(nets, batch, draws, step):
@@ -183,7 +183,7 @@ def phases(recipe, gan="non_saturating", spectrum=1):
     return {
         "few_pairs": [few_pairs],
         "adversarial": [partial(critic_phase, gan, restored), partial(adversarial, gan)],
-        "unpaired": [partial(critic_phase, gan, degraded), partial(unpaired, gan, spectrum)],
+        "unpaired": [partial(critic_phase, gan, degraded), partial(unpaired, gan)],
     }.get(recipe, [simultaneous])
 
 

@@ -15,6 +15,7 @@ from cycletrain.data.augment import bicubic_variants, hr_variants
 from cycletrain.data.batches import Batches
 from cycletrain.data.demo import demo_pairs
 from cycletrain.data.patches import PatchSampler
+from cycletrain.data.pool import pool_in_memory
 from cycletrain.recipes import Pair
 from cycletrain.recipes.critique import critic_loss
 from cycletrain.runs.assemble import assemble_recipe
@@ -38,7 +39,6 @@ RECIPES = list(ROLES)
 OWNERS = [(name, owner) for name in RECIPES for owner in ROLES[name]]
 ADAM = {"generator": 2e-3, "degenerator": 5e-4, "noise": 1e-2, "critic": 1e-3}
 SGD = {"generator": 0.02, "degenerator": 0.005, "noise": 0.02, "critic": 0.01}
-PLAIN_CRITIC = "critic._target_=tests.plugins.PlainCritic"
 
 
 def make_recipe(name, rates, *overrides, gan="non_saturating"):
@@ -66,8 +66,11 @@ def make_recipe(name, rates, *overrides, gan="non_saturating"):
 
 def make_batches(name, device="cpu"):
     pairs = demo_pairs(("chelsea.png",), 2)
-    options = {"scale": 2, "color": "luma", "patch_size": 12, "batch_size": 4, "flip": True, "seed": 0}
-    crops = partial(PatchSampler, device=torch.device(device), **options)
+    options = {"scale": 2, "patch_size": 12, "batch_size": 4, "flip": True, "seed": 0}
+
+    def crops(variants, **more):
+        return PatchSampler(pool_in_memory(variants, "luma"), device=torch.device(device), **options, **more)
+
     if name not in ("few_pairs", "unpaired"):
         return Batches(crops(bicubic_variants(pairs, 2, [1], turn=False)))
     return Batches(
@@ -91,8 +94,7 @@ def assert_follows(recipe, name, rates, max_norm=None, device="cpu", **options):
     kind = torch.optim.SGD if rates is SGD else torch.optim.Adam
     expected, _ = reference.train(reference.phases(name, **options), start, batches, kind, rates, max_norm)
     fit(recipe, batches, device=device)
-    moving = {name: network for name, network in expected.items() if rates[name]}
-    assert max(errors(start, networks_of(recipe), moving)) < 1e-7
+    assert max(errors(start, networks_of(recipe), expected)) < 1e-7
 
 
 def fit(recipe, batches, plugin=None, device="cpu", callbacks=None):
@@ -164,12 +166,9 @@ def test_each_objective_and_penalty_matches_the_plain_loop(device, name, critic,
 
 @pytest.mark.parametrize("name", RECIPES)
 def test_micro_batches_give_the_whole_batchs_weights(device, name):
-    """Without what couples a batch's samples: statistics of the batch, and spectral norm's iterations."""
-    words = [PLAIN_CRITIC] if "critic" in ROLES[name] else []
-    words += ["losses.degenerator.spectrum.weight=0"] if name == "unpaired" else []
-    rates = ADAM | {"noise": 0} if name == "few_pairs" else ADAM
-    recipe = make_recipe(name, rates, "max_norm=0.02", "accumulate=2", *words, gan="wgan_gp").double()
-    assert_follows(recipe, name, rates, 0.02, device, gan="wgan_gp", spectrum=0)
+    """With SGD: WGAN's gradient in the critic's last bias is 0 but for rounding, which Adam would blow up."""
+    recipe = make_recipe(name, SGD, "max_norm=0.02", "accumulate=2", gan="wgan_gp").double()
+    assert_follows(recipe, name, SGD, 0.02, device, gan="wgan_gp")
 
 
 @pytest.mark.parametrize(("name", "owner"), OWNERS)

@@ -6,7 +6,7 @@ import torch
 from cycletrain.data.patches import PatchSampler
 from cycletrain.engine import tracing
 from cycletrain.recipes.upgrades import _repays
-from cycletrain.runs import train as training
+from cycletrain.runs import job as training
 from cycletrain.runs.hardware import Hardware
 from tests.recipes.replay import record
 from tests.support import (

@@ -13,6 +13,7 @@ from tests.support import succeed, summary
 )
 def test_auto_picks_the_gpu_and_its_best_precision(monkeypatch, gpu, bf16, expected):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: gpu)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "the GPU")
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: bf16)
     hardware = Hardware("auto")

@@ -12,6 +12,7 @@ from tests.support import (
     assert_same_weights,
     cycletrain,
     metrics,
+    needed_folders,
     refusal,
     snapshot,
     succeed,
@@ -46,10 +47,21 @@ def assert_same_run(first, second):
         ["recipe=cycle", "ema_decay=0.9", "precision=fp16"],
         ["recipe=supervised", *OWN_GENERATOR],
         ["recipe=dual", "accumulate=2", "color=rgb", "degenerator=linear", "precision=bf16"],
+        ["recipe=few_pairs", "color=rgb"],
+        ["recipe=unpaired", "precision=fp16"],
+        ["recipe=adversarial", "critic.width=4", "losses.critic.r1.every=3"],
+        ["recipe=supervised", "degradation=classic"],
     ],
 )
 def test_a_run_stopped_in_mid_batch_resumes_to_the_unbroken_one(tmp_path, photos, monkeypatch, words):
-    words = [*words, SIGNAL_AT_7, "steps=12", "log_every=5"]
+    words = [
+        *words,
+        *needed_folders(words, photos),
+        SIGNAL_AT_7,
+        "steps=12",
+        "log_every=5",
+        "gradients_every=4",
+    ]
     unbroken = train(tmp_path / "unbroken", photos, *words)
     with monkeypatch.context() as patch:
         patch.setenv("SEND_SIGNAL", "SIGINT")
@@ -66,13 +78,14 @@ def test_a_run_stopped_in_mid_batch_resumes_to_the_unbroken_one(tmp_path, photos
 )
 def test_a_killed_process_resumes_to_the_unbroken_run(tmp_path, photos, name, status, every):
     words = [SIGNAL_AT_7, "steps=12", "log_every=2", f"checkpoint_every={every}"]
-    command = [*COMMAND, *tiny(tmp_path / "run", photos, *words)]
+    command = [*COMMAND, *tiny(tmp_path / "run", photos, *words, "wandb.mode=offline")]
     assert (
         subprocess.run(command, env=os.environ | {"SEND_SIGNAL": name}, capture_output=True).returncode
         == status
     )
     succeed("train", f"resume={tmp_path / 'run'}", "trust=true")
     assert_same_run(tmp_path / "run", train(tmp_path / "unbroken", photos, *words))
+    assert len({path.name[-8:] for path in tmp_path.glob("run/wandb/offline-*")}) == 1
 
 
 def test_a_finished_run_extends_in_the_same_wandb_run(tmp_path, photos):
