@@ -21,6 +21,11 @@ def refuse_all(heading: str, problems: Sequence[str]) -> None:
         raise Refusal("\n".join([f"{heading} has {len(problems)} problems:", *lines]))
 
 
+def first_line(error: BaseException) -> str:
+    """Of another library's error, to quote inside a sentence."""
+    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+
+
 def nearest(word: str, valid: Iterable[str]) -> str:
     """The valid name most like `word`. Dotted keys also match by their last part."""
 

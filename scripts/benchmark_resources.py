@@ -118,10 +118,8 @@ def data(work: Path) -> None:
         size = sum(path.stat().st_size for path in folder.glob("cache/*")) / 1e9
         own = max(own for _, samples in runs for own, _ in samples)
         ratio = mapped_over_memory(folder, words)
-        print(
-            f"| {name} | {size:.1f} GB | {runs[0][0]:.0f} s | {runs[1][0]:.1f} s | {own:.0f} MB | {ratio:.2f}x |",
-            flush=True,
-        )
+        starts = f"{runs[0][0]:.0f} s | {runs[1][0]:.1f} s"
+        print(f"| {name} | {size:.1f} GB | {starts} | {own:.0f} MB | {ratio:.2f}x |", flush=True)
         shutil.rmtree(folder)
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from cycletrain.data.draws import Draws
-from cycletrain.errors import Refusal
+from cycletrain.errors import Refusal, first_line
 from cycletrain.evaluation.protocol import inference, network_output
 from cycletrain.evaluation.reach import plan_tiles
 from cycletrain.evaluation.tiles import Tiling, in_tiles
@@ -81,7 +81,7 @@ class Resizer:
             image = network_output(network, colour, self.color)
         except Exception as error:
             advice = " Use a smaller tile." if "memory" in str(error) else ""
-            reason = str(error).strip().partition("\n")[0]
+            reason = first_line(error)
             raise Refusal(
                 f"the network fails on {colour.shape[1]}x{colour.shape[0]} pixels ({reason}).{advice}"
             ) from error

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cycletrain.errors import Refusal
+from cycletrain.errors import Refusal, first_line
 from cycletrain.images.similarity import full_precision
 
 
@@ -65,4 +65,4 @@ def _load(model: str, layers: tuple[int, ...], weights: str | None) -> nn.Module
         )
     except Exception as error:
         hint = "" if weights else " Without access to the Hugging Face Hub, name a local file as weights."
-        raise Refusal(f"{model} cannot be loaded: {str(error).strip().splitlines()[0]}.{hint}") from None
+        raise Refusal(f"{model} cannot be loaded: {first_line(error)}.{hint}") from None

@@ -19,6 +19,8 @@ class SensorNoise(nn.Module):
     It may be correlated between channels, and between pixels that are up to `2 * reach` apart.
     """
 
+    own: Tensor
+
     def __init__(self, channels: int, reach: int = 1) -> None:
         super().__init__()
         require_counts(channels=channels)
@@ -26,12 +28,16 @@ class SensorNoise(nn.Module):
         self.reach = reach
         self.log_sigma = nn.Parameter(torch.full((channels, 1, 1), math.log(_FIRST_SIGMA)))
         self.tilt = nn.Parameter(torch.zeros(channels, 1, 1))
-        self.mixing = nn.Parameter(F.pad(torch.eye(channels)[..., None, None], [reach] * 4) / _MIXING_GAIN)
+        # A value's own weight stays 1. Its size is `log_sigma`'s business, and Adam would let it wander.
+        own = F.pad(torch.eye(channels)[..., None, None], [reach] * 4)
+        self.register_buffer("own", own, persistent=False)
+        self.mixing = nn.Parameter(torch.zeros_like(own))
 
     def forward(self, clean: Tensor, white: Tensor) -> Tensor:
         """The noise to add to `clean`, made from standard normal values of the same shape."""
         with torch.autocast(clean.device.type, enabled=False):
-            mixing = self.mixing / self.mixing.square().sum((1, 2, 3), keepdim=True).sqrt()
+            mixing = self.own + _MIXING_GAIN * self.mixing * (1 - self.own)
+            mixing = mixing / mixing.square().sum((1, 2, 3), keepdim=True).sqrt()
             shaped = F.conv2d(F.pad(white.to(mixing.dtype), [self.reach] * 4, mode="circular"), mixing)
             # Short of 1, so that the square root has a finite slope at black and white.
             variance = 1 + 0.99 * self.tilt.tanh() * (2 * clean.clamp(0, 1) - 1)

@@ -1,10 +1,12 @@
 """Any architecture of spandrel, the loader behind chaiNNer and ComfyUI, as a generator."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
 from importlib import import_module
 from types import ModuleType
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
@@ -52,16 +54,28 @@ class Spandrel(nn.Module):
         right, bottom = self._sizes.get_padding(width, height)
         # Always a copy: RCAN multiplies its input in place, and in a cycle that input is also a target.
         padded = _padded(lr, right, bottom) if right or bottom else lr.clone()
-        kept = (
-            [] if self.training or torch.compiler.is_exporting() else [(p, p.data) for p in self.parameters()]
-        )
-        output = self._call(self.model, padded)
-        # In eval mode SPAN gives some parameters new memory, where a CUDA graph would go on using the old.
-        for parameter, memory in kept:
-            if parameter.data_ptr() != memory.data_ptr():
-                parameter.data = memory.copy_(parameter.data)
+        with nullcontext() if self.training else self._fusing_in_place():
+            output = self._call(self.model, padded)
         scale = output.shape[-1] // padded.shape[-1]
         return output[..., : height * scale, : width * scale]
+
+    @contextmanager
+    def _fusing_in_place(self) -> Iterator[None]:
+        """In eval mode, SPAN fuses its convolutions at each call, and assigns the result to `.data`."""
+        with ExitStack() as stack:
+            if torch.compiler.is_exporting():
+                # That crashes the exporter, so an earlier call's result is used.
+                for module in self.modules():
+                    if hasattr(module, "update_params"):
+                        stack.enter_context(patch.object(module, "update_params", lambda: None))
+                yield
+                return
+            kept = [(parameter, parameter.data) for parameter in self.parameters()]
+            yield
+            # A CUDA graph would go on using the old memory.
+            for parameter, memory in kept:
+                if parameter.data_ptr() != memory.data_ptr():
+                    parameter.data = memory.copy_(parameter.data)
 
 
 def import_spandrel() -> ModuleType:

@@ -10,6 +10,7 @@ import torch
 from cycletrain.engine.capture import Step
 from cycletrain.engine.meter import GradientMeter
 from cycletrain.engine.tally import Tally
+from cycletrain.errors import first_line
 from cycletrain.recipes.base import Recipe
 
 logger = logging.getLogger(__name__)
@@ -66,5 +67,5 @@ class Measuring:
 
     def _give_up(self, error: Exception) -> None:
         self._every = None
-        reason = str(error).strip().partition("\n")[0]
+        reason = first_line(error)
         logger.warning("The terms' gradients cannot be measured, so training goes on without: %s", reason)

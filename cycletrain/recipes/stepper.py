@@ -10,6 +10,7 @@ from typing import NamedTuple
 from cycletrain.data.batches import Batches
 from cycletrain.engine.capture import Step
 from cycletrain.engine.trial import Declined, PythonState, Snapshot, Uncheckable
+from cycletrain.errors import first_line
 from cycletrain.recipes.base import Recipe
 from cycletrain.recipes.measuring import Measuring
 from cycletrain.recipes.upgrades import FastPath, Upgrades
@@ -143,7 +144,7 @@ class Stepper:
 def _reason(error: Exception) -> str:
     if isinstance(error, Declined):
         return str(error)
-    text = str(error).strip().partition("\n")[0]
+    text = first_line(error)
     if "_local_scalar_dense" in text or "synchronizing CUDA operation" in text:
         return "it moves a value between the device and Python, as item() or `if tensor:` does"
-    return f"of {type(error).__name__}: {text[:300].rstrip('.')}"
+    return f"of {type(error).__name__}: {text[:300]}"

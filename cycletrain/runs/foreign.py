@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from cycletrain.errors import Refusal
+from cycletrain.errors import Refusal, first_line
 from cycletrain.images.pixels import CHANNELS, Color
 from cycletrain.networks.spandrel import architectures, import_spandrel
 from cycletrain.runs.keys import Config
@@ -26,9 +26,8 @@ def describe_foreign(path: Path, *, trust: bool) -> tuple[Config, int, Color, di
     try:
         descriptor = spandrel.MAIN_REGISTRY.load(spandrel.canonicalize_state_dict(content))
     except Exception as error:
-        reason = f" ({str(error).splitlines()[0]})" if str(error) else ""
         raise Refusal(
-            f"{path} was not written by cycletrain, and spandrel does not know it{reason}."
+            f"{path} was not written by cycletrain, and spandrel does not know it ({first_line(error)})."
         ) from error
     colors = {count: color for color, count in CHANNELS.items()}
     channels = descriptor.input_channels, descriptor.output_channels

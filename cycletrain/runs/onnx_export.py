@@ -34,6 +34,7 @@ def to_onnx(network: nn.Module, saved: SavedNetwork) -> bytes:
         return torch.rand(shape, generator=torch.Generator().manual_seed(0))
 
     try:
+        network_output(network, images(*_TRACED), saved.color)  # Some networks fuse layers at a first call.
         with _quietly():
             program = torch.onnx.export(
                 network.eval(),

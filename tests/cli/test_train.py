@@ -33,7 +33,7 @@ def test_every_shipped_config_trains(tmp_path, photos, choice):
     words = [choice, *needed_folders([choice], photos), "steps=1", "batch_size=1", "generator.depth=1"]
     words += ["recipe=adversarial"] if choice.startswith(("critic", "gan")) else []
     if choice == "generator=spandrel":
-        pytest.skip("test_export.py trains it, where spandrel is installed")
+        pytest.skip("test_spandrel.py trains it, where spandrel is installed")
     run = train(tmp_path, photos, *words, "compile=false")
     assert summary(run)["steps"] == 1
     assert ("generator" in weights(run), "critic" in weights(run)) == (

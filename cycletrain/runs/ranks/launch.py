@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from lightning.fabric.plugins.environments.slurm import SLURMEnvironment
 
-from cycletrain.errors import Refusal
+from cycletrain.errors import Refusal, first_line
 from cycletrain.runs.ranks.cluster import Cluster
 from cycletrain.runs.ranks.heartbeat import heartbeat
 
@@ -38,7 +38,7 @@ def joined() -> Iterator[Cluster]:
         store = _meet(cluster)
     except (RuntimeError, ValueError) as error:
         raise Refusal(
-            f"Rank {cluster.rank} of {cluster.size} could not meet the others: {str(error).splitlines()[0]}"
+            f"Rank {cluster.rank} of {cluster.size} could not meet the others: {first_line(error)}"
         ) from error
     with _connected(store, cluster):
         yield cluster
