@@ -16,6 +16,7 @@ class Destination:
     def __init__(self, request: Request, settings: Settings, sweep_folder: Path | None) -> None:
         """Refuses a folder that is taken, and writes nothing."""
         self._folder = RunFolder(sweep_folder or Path(settings.run_dir))
+        self.sweep = sweep_folder.parent.name if sweep_folder else None
         self._resumed = RunFolder(Path(settings.resume)) if settings.resume else None
         self.in_place = (
             self._resumed is not None and self._resumed.path.resolve() == self._folder.path.resolve()

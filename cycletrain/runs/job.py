@@ -42,19 +42,21 @@ def prepare(start: Start, cluster: Cluster) -> Job:
     return Job(start, cluster, hardware, recipe, dataset, stepper)
 
 
-def send(cluster: Cluster, order: Start | int) -> None:
-    """A run to join, or the exit status. With the checkpoint, so only the leader needs the run folder."""
+def send(cluster: Cluster, start: Start) -> None:
+    """With the checkpoint, so that only the leader needs the run folder."""
     if cluster.size > 1:
         buffer = io.BytesIO()
-        torch.save(
-            order if isinstance(order, int) else (order.settings.model_dump(), order.checkpoint), buffer
-        )
+        torch.save((start.settings.model_dump(), start.checkpoint), buffer)
         cluster.share(buffer.getvalue())
 
 
 def receive(cluster: Cluster) -> Start | int:
-    order = torch.load(io.BytesIO(cluster.share()), weights_only=True)
-    return order if isinstance(order, int) else Start(Settings.model_validate(order[0]), checkpoint=order[1])
+    """A run to join, or the status to exit with."""
+    content = cluster.share()
+    if content.isdigit():
+        return int(content)
+    config, checkpoint = torch.load(io.BytesIO(content), weights_only=True)
+    return Start(Settings.model_validate(config), checkpoint=checkpoint)
 
 
 @contextmanager

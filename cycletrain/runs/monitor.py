@@ -28,7 +28,7 @@ class Monitor:
         self, job: Job, settings: Settings, validator: Validator, tracker: Tracker, record: Record
     ) -> None:
         self._recipe, self._stepper, self._hardware = job.recipe, job.stepper, job.hardware
-        self._settings, self._validator, self._tracker, self._record = settings, validator, tracker, record
+        self.settings, self._validator, self._tracker, self._record = settings, validator, tracker, record
         self._folder = RunFolder(Path(settings.run_dir))
         self._metrics = MetricsFile(self._folder.metrics, job.start.step)
         self._stopwatch = Stopwatch(job.hardware.device, record["timed_steps"], record["timed_seconds"])
@@ -37,7 +37,7 @@ class Monitor:
         """Of the weights that were saved last."""
 
     def begin(self, step: int) -> None:
-        steps = self._settings.steps
+        steps = self.settings.steps
         self._watchdog = Watchdog(self._recipe, self._stepper.plain, step, steps)
         self._referee = Referee(step)
         self._progress = ProgressBar(step, steps)
@@ -63,7 +63,7 @@ class Monitor:
                         write_results(
                             self._folder.best,
                             self._recipe,
-                            self._settings,
+                            self.settings,
                             validation.scores,
                             self._facts(step),
                         )
@@ -84,7 +84,7 @@ class Monitor:
             validation = self._validator.validate(self._recipe.results())
             self._show(step, validation)
         self.scores = validation.scores
-        write_results(self._folder, self._recipe, self._settings, self.scores, self._facts(step))
+        write_results(self._folder, self._recipe, self.settings, self.scores, self._facts(step))
 
     def close(self) -> None:
         if self._progress is not None:
@@ -128,7 +128,7 @@ class Monitor:
             logger.info("Step %d: %s", step, describe_scores(validation.scores))
 
     def _show(self, step: int, validation: Validation) -> None:
-        write_report(self._settings, list(self._recipe.learners), step, validation)
+        write_report(self.settings, list(self._recipe.learners), step, validation)
         if validation.kernel:
             with replacing(self._folder.kernel) as file:
                 validation.kernel.save(file, "PNG")

@@ -15,14 +15,14 @@ from cycletrain.runs.dataset import Dataset
 from cycletrain.runs.destination import Destination
 from cycletrain.runs.formats import FORMAT_VERSION
 from cycletrain.runs.hardware import Hardware
-from cycletrain.runs.job import explaining_memory, prepare, send
+from cycletrain.runs.job import Job, explaining_memory, prepare, send
 from cycletrain.runs.monitor import Monitor, describe_scores
 from cycletrain.runs.ranks.cluster import Cluster
 from cycletrain.runs.ranks.launch import spawned
 from cycletrain.runs.settings import Settings
 from cycletrain.runs.start import Start, find_start
 from cycletrain.runs.targets import needs_trust
-from cycletrain.runs.tracking import Tracker, choose_mode, run_id_for
+from cycletrain.runs.tracking import Mode, Tracker, choose_mode, run_id_for
 from cycletrain.runs.trainer import fit
 from cycletrain.runs.validation import Validator
 from cycletrain.runs.weights import ROLES
@@ -41,46 +41,45 @@ def train(request: Request, sweep_folder: Path | None = None, launched: Cluster 
         send(cluster, start)
         job = prepare(start, cluster)
         with cluster.together():
-            _warn_of_unused_settings(request, job.recipe)
-            _require_same_images(start, job.dataset)
-            validator = Validator(
-                job.dataset.validation,
-                start.settings.scale,
-                start.settings.color,
-                job.dataset.learned_validation,
-            )
-            validator.rehearse(job.recipe.to(job.hardware.device).results())
-            folder = stack.enter_context(destination.claimed(start, job.recipe))
-            # Neither key is about the run itself, and trust must never come from a file.
-            settings = start.settings.model_copy(
-                update={"run_dir": str(folder.path), "resume": None, "trust": False}
-            )
-            record = _record(start, settings, job.dataset, destination.in_place)
-            folder.write_config(record["config"])
-            _announce(job.recipe, settings, job.hardware, job.dataset, start.step)
-            # A complete run only has its results written again, in case a kill prevented that.
-            complete = start.step == settings.steps
-            group = sweep_folder.parent.name if sweep_folder else None
-            tracker = stack.enter_context(
-                Tracker(settings, "disabled" if complete else wandb_mode, record["wandb_id"], group)
-            )
-            monitor = Monitor(job, settings, validator, tracker, record)
+            _warn_of_unused_settings(request, start.settings, job.recipe)
+            monitor = _open_run(job, destination, wandb_mode, stack)
         agenda = Agenda(job, monitor)
         fit(job, agenda)
-        if complete:
+        # A complete run only has its results written again, in case a kill prevented that.
+        if start.step == start.settings.steps:
             monitor.publish(start.step)
 
+    settings = monitor.settings
     if agenda.signal:
-        trust = ["trust=true"] if needs_trust(record["config"]) else []
-        command = shlex.join(["cycletrain", "train", f"resume={folder.path}", *trust])
+        trust = ["trust=true"] if needs_trust(settings.model_dump()) else []
+        command = shlex.join(["cycletrain", "train", f"resume={settings.run_dir}", *trust])
         logger.info("Stopped and saved at step %d. Continue with: %s", job.recipe.global_step, command)
         raise SystemExit(128 + agenda.signal)
     if skipped := int(job.recipe.skipped_steps):
         logger.info(
             "%d of %d steps were skipped, because a gradient was not finite.", skipped, settings.steps
         )
-    print(f"{folder.path}: {describe_scores(monitor.scores)}")
+    print(f"{settings.run_dir}: {describe_scores(monitor.scores)}")
     return monitor.scores["val/psnr"]
+
+
+def _open_run(job: Job, destination: Destination, wandb_mode: Mode, stack: ExitStack) -> Monitor:
+    """Make the last checks, then take the folder and start the wandb run, both until `stack` closes."""
+    start, dataset = job.start, job.dataset
+    _require_same_images(start, dataset)
+    validator = Validator(
+        dataset.validation, start.settings.scale, start.settings.color, dataset.learned_validation
+    )
+    validator.rehearse(job.recipe.to(job.hardware.device).results())
+    folder = stack.enter_context(destination.claimed(start, job.recipe))
+    # Neither key is about the run itself, and trust must never come from a file.
+    settings = start.settings.model_copy(update={"run_dir": str(folder.path), "resume": None, "trust": False})
+    record = _record(start, settings, dataset, destination.in_place)
+    folder.write_config(record["config"])
+    _announce(job.recipe, settings, job.hardware, dataset, start.step)
+    mode = "disabled" if start.step == settings.steps else wandb_mode
+    tracker = stack.enter_context(Tracker(settings, mode, record["wandb_id"], destination.sweep))
+    return Monitor(job, settings, validator, tracker, record)
 
 
 def _with_devices(request: Request, launched: Cluster) -> Request:
@@ -94,9 +93,10 @@ def _with_devices(request: Request, launched: Cluster) -> Request:
     return request.choosing("devices", launched.size)
 
 
-def _warn_of_unused_settings(request: Request, recipe: Recipe) -> None:
+def _warn_of_unused_settings(request: Request, settings: Settings, recipe: Recipe) -> None:
     for role in ROLES:
-        if role not in recipe.learners and any(map(request.chose, (role, f"optim.{role}"))):
+        is_set = getattr(settings, role) is not None or getattr(settings.optim, role) is not None
+        if is_set and role not in recipe.learners and any(map(request.chose, (role, f"optim.{role}"))):
             logger.warning("This recipe trains no %s, so the settings for one have no effect.", role)
 
 

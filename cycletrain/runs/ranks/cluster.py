@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,6 +46,11 @@ class Cluster:
         buffer = _padded(content, self.highest(len(content)))
         dist.broadcast(buffer, 0)
         return buffer.numpy().tobytes()
+
+    def dismiss(self, status: int) -> None:
+        """Tell the followers, if they are listening, to exit with this status."""
+        with suppress(Refusal), self.working():
+            self.share(str(status).encode())
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value, by way of JSON."""

@@ -73,7 +73,10 @@ def spawned(size: int) -> Iterator[Cluster]:
                 try:
                     yield cluster
                 finally:
-                    _end(followers)
+                    # NCCL shuts down cleanly only if all ranks do so together.
+                    cluster.dismiss(0)
+                    if not cluster.in_step:
+                        _end(followers)
         finally:
             _end(followers)
             torch.set_num_threads(threads)

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from cycletrain.errors import Refusal
 from cycletrain.runs.agenda import Agenda
-from cycletrain.runs.job import explaining_memory, prepare, receive, send
+from cycletrain.runs.job import explaining_memory, prepare, receive
 from cycletrain.runs.ranks.cluster import Cluster, SharedRefusal
 from cycletrain.runs.ranks.launch import joined
 from cycletrain.runs.trainer import fit
@@ -34,8 +34,7 @@ def _lead(cluster: Cluster, command: Callable[[Cluster], None]) -> int:
         status = stop.code if isinstance(stop.code, int) else 2
         raise
     finally:
-        with suppress(Refusal), cluster.working():
-            send(cluster, status)
+        cluster.dismiss(status)
     return status
 
 
