@@ -14,6 +14,10 @@ losses:
       weight: 1.0
       of: reconstruction
       loss: {_target_: cycletrain.losses.L1}
+    dssim:
+      weight: 0.5  # without it, a small generator drifts from the true structure
+      of: reconstruction
+      loss: {_target_: cycletrain.losses.SSIMLoss}
     perceptual:
       weight: ${if:${installed:timm},1.0,0}  # the `perceptual` extra turns it on
       of: reconstruction

@@ -148,7 +148,8 @@ def restored(nets, batch, draws):
 
 def adversarial(gan, nets, batch, draws, step):
     fake, hr = restored(nets, batch, draws)
-    return {"generator": l1(fake, hr) + 0.005 * fooling(gan, nets["critic"], fake, hr)}
+    likeness = l1(fake, hr) + 0.5 * (1 - ssim(fake, hr))
+    return {"generator": likeness + 0.005 * fooling(gan, nets["critic"], fake, hr)}
 
 
 def degraded(nets, batch, draws):

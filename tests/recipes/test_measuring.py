@@ -51,7 +51,7 @@ def test_norms_and_cosines_are_those_of_plain_autograd(how, accumulate):
     ("name", "expected"),
     [
         ("dual", {"generator": ["pixel", "degenerator.pixel"], "degenerator": ["pixel"]}),
-        ("adversarial", {"critic": ["adversarial", "r1"], "generator": ["pixel", "adversarial"]}),
+        ("adversarial", {"critic": ["adversarial", "r1"], "generator": ["pixel", "dssim", "adversarial"]}),
         (
             "unpaired",
             {
