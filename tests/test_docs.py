@@ -61,5 +61,5 @@ def test_every_key_is_documented():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\(([\w/.]+)(?:#([\w-]+))?\)", page.read_text()):
-        headings = re.findall(r"^#+ (.+)", (page.parent / target).read_text(), re.M)
+        headings = re.findall(r"^#+ (.+)", (page.parent / target).read_text(errors="replace"), re.M)
         assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]

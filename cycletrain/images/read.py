@@ -1,6 +1,7 @@
 """The one place where image files are decoded."""
 
 import io
+import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,7 +17,8 @@ from cycletrain.images.pixels import Picture, Pixels
 MOST_PIXELS = 250_000_000
 """The largest sensors have 200 million. A file of a few kilobytes can claim billions."""
 _FORMATS = ("PNG", "JPEG", "WEBP", "TIFF", "BMP")
-_PREMULTIPLIED = 1
+_TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_PREMULTIPLIED, _WHITE_IS_ZERO = 1, 0
 
 # EXIF orientation: whether to swap the axes, and then which of them to reverse.
 _UPRIGHT: dict[int, tuple[bool, tuple[int, ...]]] = {
@@ -28,6 +30,9 @@ _UPRIGHT: dict[int, tuple[bool, tuple[int, ...]]] = {
     7: (True, (0, 1)),
     8: (True, (0,)),
 }
+
+# libpng remarks on every interlaced file, which it reads correctly.
+logging.getLogger("imagecodecs").addFilter(lambda record: "Interlace handling" not in record.getMessage())
 
 # Pillow warns from 89 megapixels, which real cameras reach, and refuses twice that.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
@@ -73,9 +78,16 @@ def _naming(path: Path) -> Iterator[None]:
     except Image.DecompressionBombError as error:
         raise Refusal(f"{path} is too large: the limit is {MOST_PIXELS // 10**6} megapixels.") from error
     except UnidentifiedImageError as error:
-        raise Refusal(f"{path} cannot be read: it is not a PNG, JPEG, WebP, TIFF or BMP image.") from error
+        raise Refusal(f"{path} cannot be read: {_why_unidentified(path)}.") from error
     except Exception as error:  # Decoders raise all kinds of errors for damaged files.
         raise Refusal(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}.") from error
+
+
+def _why_unidentified(path: Path) -> str:
+    with path.open("rb") as file:
+        if file.read(4) in _TIFF_STARTS:
+            return "it is a damaged TIFF, or one of floating-point colour or of 16-bit grey with alpha"
+    return "it is not a PNG, JPEG, WebP, TIFF or BMP image"
 
 
 def _decode(image: Image.Image, content: bytes) -> Pixels:
@@ -85,16 +97,29 @@ def _decode(image: Image.Image, content: bytes) -> Pixels:
         return _decode_with_codecs(image, content)
     ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith("I;16"):
-        return np.asarray(image).astype(np.uint16)[..., None]
+        return _deep_grey(image)
     if image.mode == "CMYK" and (profile := image.info.get("icc_profile")) and profile[16:20] == b"CMYK":
-        image = (
-            ImageCms.profileToProfile(
-                image, io.BytesIO(profile), ImageCms.createProfile("sRGB"), outputMode="RGB"
-            )
-            or image
-        )
+        image = _to_srgb(image, profile)
     mode = ("L" if image.mode in ("1", "L", "LA") else "RGB") + ("A" if image.has_transparency_data else "")
     return np.atleast_3d(np.asarray(image if image.mode == mode else image.convert(mode)))
+
+
+def _deep_grey(image: Image.Image) -> Pixels:
+    """Pillow neither stretches a TIFF's 12 bits to 16, nor turns its negatives round."""
+    samples, tags = np.asarray(image).astype(np.uint16)[..., None], image.getexif()
+    if image.format != "TIFF":
+        return samples
+    if 12 in np.ravel(tags.get(ExifTags.Base.BitsPerSample, 16)):
+        samples = (samples << 4 | samples >> 8).astype(np.uint16)
+    return ~samples if tags.get(ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO else samples
+
+
+def _to_srgb(image: Image.Image, profile: bytes) -> Image.Image:
+    srgb = ImageCms.createProfile("sRGB")
+    try:
+        return ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB") or image
+    except ImageCms.PyCMSError as error:
+        raise ValueError(f"its CMYK colour profile is damaged ({error})") from error
 
 
 def _is_beyond_pillow(image: Image.Image, content: bytes) -> bool:

@@ -73,12 +73,15 @@ def _convert(
 
 
 def _plan_file(source: Path, target: Path) -> dict[Path, Path]:
-    if target.is_dir() or not target.suffix:
+    is_named = bool(target.suffix) and not target.is_dir()
+    if not is_named:
         target /= f"{source.stem}.png"
     if target.suffix.lower() not in WRITTEN_SUFFIXES:
         raise Refusal(f"{target} must be a folder, or end in one of {', '.join(WRITTEN_SUFFIXES)}.")
     if target.exists() and target.samefile(source):
         raise Refusal(f"{target} is the input, and inputs are never overwritten. Name another output.")
+    if not is_named and target.is_file() and not was_written_here(target):
+        raise Refusal(f"{target} exists, and is no earlier result. To replace it, name it as the output.")
     return {source: target}
 
 

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from cycletrain.errors import Refusal
 from cycletrain.networks import RRDB
-from cycletrain.runs.folder import replacing
+from cycletrain.runs.folder import RunFolder, replacing
 from cycletrain.runs.onnx_export import to_onnx
-from cycletrain.runs.weights import SavedNetwork, build_network, read_model
+from cycletrain.runs.weights import ROLES, SavedNetwork, build_network, read_model
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +31,8 @@ def export(model: str, output: Path, *, trust: bool) -> None:
         raise Refusal(f"{model} holds neither a generator nor a degenerator.")
     if output.exists() and any(output.samefile(each.path) for each in networks.values()):
         raise Refusal(f"{output} is part of the model itself. Name another output.")
+    if output.exists() and output.stem in ROLES and RunFolder(output.parent).summary.exists():
+        raise Refusal(f"{output} holds a run's own weights. Name another output.")
     network = saved.rebuild(trust=trust)
     if suffix == ".onnx":
         content = to_onnx(network, saved)

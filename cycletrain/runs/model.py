@@ -8,17 +8,17 @@ from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 from torch import nn
 
 from cycletrain.errors import Refusal, require_counts
 from cycletrain.evaluation.protocol import best_device
 from cycletrain.evaluation.resizer import Resizer
 from cycletrain.runs.convert import convert_files
+from cycletrain.runs.settings import SCALES
 from cycletrain.runs.weights import SavedNetwork, read_model
 
 Location: TypeAlias = str | os.PathLike[str]
-
-_SCALES = (2, 3, 4, 8)
 
 
 class Model:
@@ -32,7 +32,7 @@ class Model:
         self._name, self._trust = os.fspath(model), trust
         self._saved: dict[str, SavedNetwork] = {}
         if model == "bicubic":
-            if scale not in _SCALES:
+            if scale not in SCALES:
                 raise Refusal("bicubic needs --scale: 2, 3, 4 or 8.")
         else:
             self._saved = read_model(Path(model), trust=trust)
@@ -49,8 +49,8 @@ class Model:
 
     def downscale(self, image: NDArray[Any], *, noise: bool = True, seed: int = 0) -> NDArray[Any]:
         """Through the degenerator, with the noise that the run learned, if it learned any."""
-        require_counts(0, seed=seed)
-        return _on_array(self._camera if noise else self._degenerator, image, seed=seed % 2**32)
+        resizer = self._camera if noise else self._degenerator
+        return _on_array(resizer, image, seed=_count("seed", seed) % 2**32)
 
     def upscale_files(self, source: Location, target: Location, *, tile: int | None = None) -> list[str]:
         """As the `upscale` command. It returns what went wrong with single files of a folder."""
@@ -88,12 +88,19 @@ class Model:
 
 
 def _checked(tile: int | None) -> int | None:
-    if tile is not None:
-        require_counts(0, tile=tile)
-    return tile
+    return None if tile is None else _count("tile", tile)
+
+
+def _count(name: str, value: Any) -> int:
+    value = int(value) if isinstance(value, np.integer) else value
+    require_counts(0, **{name: value})
+    return value
 
 
 def _on_array(resizer: Resizer, image: NDArray[Any], **options: Any) -> NDArray[Any]:
+    # As an array, a palette or CMYK image would pass for grey or RGBA.
+    if isinstance(image, Image.Image) and image.mode not in ("L", "LA", "RGB", "RGBA", "I;16"):
+        raise Refusal(f"The image is a Pillow image of mode {image.mode}. Convert it to RGB or RGBA first.")
     image = np.asarray(image)
     samples = image[..., None] if image.ndim == 2 else image
     if (

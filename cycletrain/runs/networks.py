@@ -69,7 +69,9 @@ def _try_on_a_patch(network: nn.Module, role: str, settings: Settings, critic_se
         with inference(network):
             output = network(*inputs)
     except Exception as error:
-        raise Refusal(f"The {role} failed on a patch: {task}, but raised {error!r}.") from error
+        needs_colour = isinstance(network, Spandrel) and settings.color == "luma"
+        advice = " Many of spandrel's architectures need color=rgb." * needs_colour
+        raise Refusal(f"The {role} failed on a patch: {task}, but raised {error!r}.{advice}") from error
     found = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
     if not isinstance(output, Tensor) or found != (wanted or found):
         raise Refusal(f"The {role} returned {found}, but {task}.")

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from cycletrain.errors import Refusal
+from cycletrain.errors import Refusal, first_line
 from cycletrain.evaluation.protocol import network_output
 from cycletrain.images.pixels import CHANNELS
 from cycletrain.runs.formats import FORMAT_VERSION
@@ -18,6 +18,7 @@ from cycletrain.runs.weights import SavedNetwork
 logger = logging.getLogger(__name__)
 
 _OPSET = 18
+_FATAL = 4
 _TOLERANCE = 0.25 / 255
 # Batch, height and width in LR pixels.
 _TRACED, _CHECKED = (2, 32, 48), ((1, 37, 29), (3, 16, 64))
@@ -58,7 +59,9 @@ def to_onnx(network: nn.Module, saved: SavedNetwork) -> bytes:
         }
         onnx.helper.set_model_props(model, {key: str(value) for key, value in facts.items()})
         content: bytes = model.SerializeToString()
-        session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = _FATAL  # It would print each error as well as raise it.
+        session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
         worst = 0.0
         for batch in (images(*shape) for shape in _CHECKED):
             found = torch.from_numpy(session.run(None, {"input": batch.numpy()})[0])
@@ -66,9 +69,10 @@ def to_onnx(network: nn.Module, saved: SavedNetwork) -> bytes:
             torch.testing.assert_close(found, expected, rtol=_TOLERANCE, atol=_TOLERANCE)
             worst = max(worst, float((found - expected).abs().max()))
     except Exception as error:  # The exporter and the runtime each have many errors of their own.
-        reason = " ".join(str(error.__cause__ or error).split())[:300]
         raise Refusal(
-            f"The {saved.role} cannot be written as ONNX that matches PyTorch at every size: {reason}"
+            f"The {saved.role} cannot be written as ONNX that matches PyTorch at every size. That is usual "
+            "for networks that pad or make windows by the image's size. Export to .safetensors instead. "
+            f"The cause: {first_line(error.__cause__ or error)[:200]}."
         ) from error
     logger.info("In onnxruntime it differs from PyTorch by at most %.1g of full scale.", worst)
     return content

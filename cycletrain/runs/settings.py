@@ -5,7 +5,7 @@ The check follows composition, because Hydra's own schemas let `+misspelt.key=1`
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
@@ -32,6 +32,8 @@ def _has_target(value: object) -> object:
     return value
 
 
+Scale = Literal[2, 3, 4, 8]
+SCALES: tuple[int, ...] = get_args(Scale)
 Count = Annotated[int, BeforeValidator(_number), Field(ge=1)]
 Number = Annotated[float, BeforeValidator(_number), Field(allow_inf_nan=False)]
 Location = Annotated[str, BeforeValidator(_absolute)]
@@ -102,7 +104,7 @@ class Settings(_Section):
     max_norm: Annotated[Number, Field(gt=0)] | None
     ema_decay: Annotated[Number, Field(ge=0, lt=1)] | None
     data: DataSettings
-    scale: Literal[2, 3, 4, 8]
+    scale: Scale
     color: Literal["luma", "rgb"]
     steps: Count
     batch_size: Count

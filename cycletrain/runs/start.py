@@ -10,7 +10,7 @@ from cycletrain.runs.checkpoint import RECORD_KEY, read_latest
 from cycletrain.runs.compose import Request
 from cycletrain.runs.folder import RunFolder
 from cycletrain.runs.keys import Config, copy_key, differences, is_under, leaves
-from cycletrain.runs.settings import Settings, check_settings
+from cycletrain.runs.settings import SCALES, Settings, check_settings
 from cycletrain.runs.targets import require_trust
 from cycletrain.runs.weights import ROLES, SavedNetwork, read_model
 
@@ -57,6 +57,8 @@ def _fine_tune(request: Request, settings: Settings) -> Start:
     weights = _read_initial_weights(settings)
     inherited: Config = {}
     for role, saved in weights.items():
+        if saved.scale not in SCALES:
+            raise Refusal(f"{saved.path} has scale {saved.scale}, but training needs 2, 3, 4 or 8.")
         for key, value in (("scale", saved.scale), ("color", saved.color)):
             if request.chose(key) and getattr(settings, key) != value:
                 raise Refusal(

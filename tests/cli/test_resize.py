@@ -228,6 +228,7 @@ def test_inputs_are_never_overwritten(tmp_path):
     before, command = snapshot(tmp_path), ("upscale", "bicubic", "--scale", 2)
     for source, target in (("a.png", "a.png"), ("a.png", "."), ("big", "link"), ("big/b.png", "link/b.png")):
         assert "never overwritten" in refusal(*command, tmp_path / source, tmp_path / target)
+    assert "is no earlier result" in refusal(*command, tmp_path / "b.png", tmp_path / "big")
     for source, target in (("in", "."), (".", "big"), (".", "big")):
         outcome = cycletrain(*command, tmp_path / source, tmp_path / target)
         assert (outcome.status, outcome.err.count("would overwrite the input")) == (1, 1)
@@ -252,3 +253,5 @@ def test_refusals(runs, tmp_path, photos):
     assert not out.exists()
     with pytest.raises(ValueError, match="must be uint8 or uint16"):
         Model(runs["rgb"]).upscale(PHOTO / 255)
+    with pytest.raises(ValueError, match="of mode P"):
+        Model(runs["rgb"]).upscale(Image.fromarray(PHOTO).convert("P"), tile=np.int64(32))

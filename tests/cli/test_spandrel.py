@@ -97,5 +97,8 @@ def test_an_architecture_trains_from_scratch(tmp_path, photos):
     assert "The nearest is SwinIR" in refusal(
         *tiny(tmp_path / "other", photos, *words, "generator.architecture=swinir")
     )
+    assert "need color=rgb" in refusal(*tiny(tmp_path / "other", photos, "generator=spandrel"))
+    torch.save(foreign("denoiser").state_dict(), tmp_path / "x1.pth")
+    assert "has scale 1" in refusal(*tiny(tmp_path / "other", photos, f"init_from={tmp_path / 'x1.pth'}"))
     torch.save({"a": torch.ones(1)}, tmp_path / "unknown.pth")
     assert "spandrel does not know it" in refusal("evaluate", tmp_path / "unknown.pth", photos)

@@ -84,3 +84,20 @@ def test_premultiplied_16_bit_colour_comes_out_straight(tmp_path):
     half = np.dstack([DEEP // 2, np.full((40, 60), 32768, np.uint16)])
     tifffile.imwrite(tmp_path / "a.tif", half, photometric="rgb", extrasamples=["assocalpha"])
     assert np.abs(read_image(tmp_path / "a.tif").astype(int) - DEEP).max() <= 2
+
+
+@pytest.mark.parametrize("bits", [12, 16])
+def test_deep_grey_tiffs_span_black_to_white(tmp_path, bits):
+    top = 2**bits - 1
+    ramp = np.tile(np.linspace(0, top, 60).round().astype(np.uint16), (4, 1))
+    if bits == 12:
+        tifffile.imwrite(tmp_path / "a.tif", ramp, bitspersample=12)
+    else:
+        tifffile.imwrite(tmp_path / "a.tif", top - ramp, photometric="miniswhite")
+    assert np.abs(read_image(tmp_path / "a.tif")[..., 0] - ramp / top * 65535).max() < 1
+
+
+def test_a_tiff_of_another_kind_is_not_called_something_else(tmp_path):
+    tifffile.imwrite(tmp_path / "a.tif", PHOTO.astype(np.float32), photometric="rgb")
+    with pytest.raises(Refusal, match="floating-point colour"):
+        read_image(tmp_path / "a.tif")

@@ -16,6 +16,7 @@ from cycletrain.runs.pages.differences import differing
 from cycletrain.runs.pages.history import Curve, latest, read_curves
 from cycletrain.runs.pages.render import number, write_page
 from cycletrain.runs.settings import check_settings
+from cycletrain.runs.weights import ROLES
 
 logger = logging.getLogger(__name__)
 
@@ -103,6 +104,8 @@ def _read(folder: RunFolder) -> _Run:
             for name in ("psnr", "ssim", "bicubic_psnr")
         ]
         step, scores = int(summary["steps"]), saved
+    if folder.weights("generator").exists():
+        config |= {role: None for role in ROLES if not folder.weights(role).exists()}  # Never trained.
     return _Run(folder.path, config, curves, step, *scores)
 
 

@@ -6,6 +6,7 @@ from cycletrain.runs.keys import Config, is_under, leaves
 
 _NOT_SETTINGS = ("run_dir", "resume", "trust", "format_version", "wandb")
 _RECIPES_OWN = ("losses", "optim", "degenerator", "noise", "critic")
+_REPEATS = {"channels": "color", "scale": "scale"}
 
 
 def differing(configs: Sequence[Config]) -> dict[str, list[str]]:
@@ -25,11 +26,12 @@ def differing(configs: Sequence[Config]) -> dict[str, list[str]]:
         owners = [owner for owner in classes if key != f"{owner}._target_"]
         return is_under(key, [*owners, *(_RECIPES_OWN if "recipe" in classes else ())])
 
-    return {
-        key.removesuffix("._target_"): [_text(key, each.get(key)) for each in flat]
-        for key in varied
-        if not follows_from_a_class(key)
-    }
+    def repeats_another(key: str) -> bool:
+        return "." in key and _REPEATS.get(key.rpartition(".")[2]) in varied
+
+    shown = [key for key in varied if not follows_from_a_class(key) and not repeats_another(key)]
+    columns = {key.removesuffix("._target_"): [_text(key, each.get(key)) for each in flat] for key in shown}
+    return dict(sorted(columns.items(), key=lambda column: (column[0] != "recipe", column[0].count("."))))
 
 
 def _text(key: str, value: object) -> str:
