@@ -11,9 +11,9 @@ from unittest.mock import patch
 
 import hydra
 import yaml
-from hydra._internal.core_plugins.file_config_source import FileConfigSource
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
+from hydra.plugins.config_source import ConfigSource
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -124,9 +124,9 @@ def _headers_after_a_bom() -> AbstractContextManager[object]:
 
     No public hook sees a file's text.
     """
-    read = FileConfigSource._get_header_dict
+    read = ConfigSource._get_header_dict
     return patch.object(
-        FileConfigSource, "_get_header_dict", staticmethod(lambda text: read(text.removeprefix("\ufeff")))
+        ConfigSource, "_get_header_dict", staticmethod(lambda text: read(text.removeprefix("\ufeff")))
     )
 
 

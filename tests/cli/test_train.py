@@ -139,7 +139,7 @@ def test_unnamed_runs_never_share_a_folder(tmp_path, monkeypatch, photos):
 
     for _ in range(2):
         succeed("train", f"data.hr={photos}", "steps=1", *TINY)
-    assert sorted(path.parent.name for path in tmp_path.rglob("summary.json")) == ["noon", "noon-2"]
+    assert sorted(path.parent.name for path in tmp_path.glob("runs/*/summary.json")) == ["noon", "noon-2"]
     assert [path.name for path in tmp_path.iterdir()] == ["runs"]
 
 
