@@ -24,7 +24,7 @@ from tests.support import (
 pytestmark = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="one GPU cannot hold two ranks")
 SMALL = ("scale=2", "generator.width=8", "generator.depth=1", "steps=6", "log_every=2", "precision=fp32")
 FAULT_AT_3 = "+losses.generator.own.loss={_target_:tests.plugins.OnOneRank,at:[3]}"
-RECIPES = ("cycle", "supervised", "dual", "few_pairs", "unpaired", "adversarial")
+RECIPES = ("cycle", "supervised", "dual", "few_pairs", "unpaired", "adversarial", "relativistic")
 
 
 def free_port():
@@ -38,7 +38,7 @@ def assert_same_model(first, second):
         errors = torch.cat(
             [(value - weights(second)[role][key]).abs().flatten() for key, value in state.items()]
         )
-        assert errors.median() < 1e-5, role
+        assert errors.median() < 3e-6, role
         assert errors.mean() < 3e-5, role
     for ours, theirs in zip(metrics(first), metrics(second), strict=True):
         # These two are not means over samples, so each rank has its own.
@@ -50,18 +50,21 @@ def assert_same_model(first, second):
 def every_recipe(tmp_path, photos):
     """The words of a sweep over all recipes, so that one start of the processes serves them all."""
     (tmp_path / "conf/experiment").mkdir(parents=True)
-    for recipe in RECIPES:
+    for name in RECIPES:
+        recipe = "adversarial" if name == "relativistic" else name
         data = dict(
             word.removeprefix("data.").split("=") for word in needed_folders([f"recipe={recipe}"], photos)
         )
         config = {"defaults": [{"override /recipe": recipe}], "data": data}
         if recipe == "adversarial":
             config |= {"critic": {"width": 4}, "losses": {"critic": {"r1": {"every": 2}}}}
+        if name == "relativistic":  # Its means span ranks, but not micro-batches.
             config["defaults"].append({"override /gan": "relativistic"})
-            config["optim"] = {
-                "critic": {"optimizer": {"eps": 1e-3}}
-            }  # Its last bias has no gradient but rounding.
-        (tmp_path / f"conf/experiment/{recipe}.yaml").write_text("# @package _global_\n" + json.dumps(config))
+            # Its last bias has no gradient but rounding.
+            config["optim"] = {"critic": {"optimizer": {"eps": 1e-3}}}
+        else:
+            config["accumulate"] = "${oc.decode:${oc.env:PARTS,'1'}}"
+        (tmp_path / f"conf/experiment/{name}.yaml").write_text("# @package _global_\n" + json.dumps(config))
     return ("-m", f"--config-dir={tmp_path / 'conf'}", f"experiment={','.join(RECIPES)}", *SMALL)
 
 
@@ -70,9 +73,10 @@ def test_two_nodes_train_every_recipe_to_the_model_that_one_process_does(tmp_pat
     torchrun.append(f"--master-port={free_port()}")
     nodes = [
         launch(
-            *tiny(tmp_path / f"node{node}", photos, *every_recipe, "accumulate=2"),
+            *tiny(tmp_path / f"node{node}", photos, *every_recipe),
             command=[*torchrun, f"--node-rank={node}", "-m", "cycletrain"],
             GLOO_SOCKET_IFNAME="lo",
+            PARTS="2",
         )
         for node in range(2)
     ]
@@ -80,6 +84,7 @@ def test_two_nodes_train_every_recipe_to_the_model_that_one_process_does(tmp_pat
     assert (first.status, second.status) == (0, 0), first.err + second.err
     assert (first.err.count("on 2 x "), second.err.count("PSNR")) == (len(RECIPES), 0)
     assert not (tmp_path / "node1").exists()
+    assert "\naccumulate: 2\n" in (tmp_path / "node0/0/config.yaml").read_text()
     succeed(*tiny(tmp_path / "alone", photos, *every_recipe))
     for job in map(str, range(len(RECIPES))):
         assert_same_model(tmp_path / "node0" / job, tmp_path / "alone" / job)

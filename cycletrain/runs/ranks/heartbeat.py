@@ -8,7 +8,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 
 import torch.distributed as dist
@@ -24,6 +24,8 @@ def heartbeat(store: dist.Store, rank: int, size: int, clean_up: Callable[[], No
     over, own = threading.Event(), store.clone()  # type: ignore[attr-defined]
     own.set_timeout(timedelta(seconds=PATIENCE))
     alive = threading.Semaphore(0)
+    with suppress(RuntimeError):  # At once, or a rank that froze in its first second would seem yet to start.
+        own.add(f"beats/{rank}", 1)
 
     def beat() -> None:
         """Each rank watches the next. One that has yet to start is waited for by the rendezvous."""
