@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from cycletrain.data.draws import Draws
 from cycletrain.errors import Refusal, first_line
 from cycletrain.evaluation.protocol import inference, network_output
 from cycletrain.evaluation.reach import plan_tiles
@@ -61,11 +60,11 @@ class Resizer:
         tiling = self.tiling if tile is None else replace(self.tiling, side=tile or max(samples.shape))
 
         def resize(window: Pixels, number: int) -> Pixels:
-            return self._resize(window, Draws(seed, number, torch.arange(1)))
+            return self._resize(window, np.random.default_rng([seed, number]))
 
         return in_tiles(resize, samples, self._units, tiling, advance)
 
-    def _resize(self, window: Pixels, draws: Draws) -> Pixels:
+    def _resize(self, window: Pixels, draws: np.random.Generator) -> Pixels:
         bicubic = bicubic_up if self.enlarges else bicubic_down
         if self.network is None:
             return bicubic(window, self.scale)
@@ -76,7 +75,7 @@ class Resizer:
         pixels = to_pixels(as_grey(image) if colour.shape[2] == 1 else image, window.dtype)
         return pixels if alpha is None else cast(Pixels, np.dstack([pixels, bicubic(alpha, self.scale)]))
 
-    def _through_networks(self, network: nn.Module, colour: Pixels, draws: Draws) -> Tensor:
+    def _through_networks(self, network: nn.Module, colour: Pixels, draws: np.random.Generator) -> Tensor:
         try:
             image = network_output(network, colour, self.color)
         except Exception as error:
@@ -89,5 +88,6 @@ class Resizer:
             raise Refusal("the network's output is not finite")
         if self.noise is not None:
             with inference(self.noise) as device:
-                image = image + self.noise(image, draws.normal("noise", *image.shape[1:]).to(device))
+                white = torch.from_numpy(draws.standard_normal(image.shape, np.float32))
+                image = image + self.noise(image, white.to(device))
         return image.cpu()

@@ -177,7 +177,9 @@ def test_compiling_does_not_hide_a_backward_through_old_weights(tmp_path, photos
 
 @pytest.mark.parametrize("path", ["fast=false", "compile=false", "compile=true"])
 @pytest.mark.parametrize(
-    "words", [OWN_GENERATOR, ("recipe=adversarial", "critic.width=4")], ids=["dropout", "gan"]
+    "words",
+    [OWN_GENERATOR, ("recipe=adversarial", "critic.width=4", "losses.critic.r1.every=1")],
+    ids=["dropout", "gan"],
 )
 def test_measuring_gradients_changes_nothing(tmp_path, photos, traced_only, path, words):
     words = ("steps=9", "log_every=3", "scale=2", *words, path)

@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import zlib
 
 import pytest
 import torch
@@ -83,7 +84,7 @@ class TestDemoRun:
         assert record.project == "cycletrain"
         assert {item.key: json.loads(item.value_json) for item in record.config.update}["steps"] == 300
         assert wandb_history(run)[-1]["val/samples.captions"] == ["camera", "coffee"]
-        pictures = list(run.glob("wandb/offline-*/files/media/images/**/*.png"))
+        pictures = list(run.glob("wandb/offline-*/files/media/images/val/samples*.png"))
         assert len(pictures) == 6
         assert Image.open(pictures[0]).width > 5 * 192
 
@@ -173,7 +174,7 @@ def test_a_live_run_refuses_a_second_process(tmp_path, photos):
 def test_a_failed_save_leaves_the_last_checkpoint_whole(tmp_path, photos):
     run = train(tmp_path, photos)
     before = (run / "last.ckpt").read_bytes()
-    (run / ".last.ckpt.partial").symlink_to("/dev/full")
+    (run / f".{zlib.crc32(b'last.ckpt'):08x}.partial").symlink_to("/dev/full")
     assert "last.ckpt cannot be written: No space left" in refusal("train", f"resume={run}", "steps=8")
     assert (run / "last.ckpt").read_bytes() == before
 

@@ -105,7 +105,10 @@ def _read(folder: RunFolder) -> _Run:
         ]
         step, scores = int(summary["steps"]), saved
     if folder.weights("generator").exists():
-        config |= {role: None for role in ROLES if not folder.weights(role).exists()}  # Never trained.
+        untrained = {role: None for role in ROLES if not folder.weights(role).exists()}
+        config |= untrained
+        if isinstance(config.get("optim"), dict):
+            config["optim"] |= untrained
     return _Run(folder.path, config, curves, step, *scores)
 
 
