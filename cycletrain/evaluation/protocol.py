@@ -14,6 +14,9 @@ from cycletrain.images.pixels import Color, ImagePair, Pixels, luma, round_to_8_
 from cycletrain.images.resize import bicubic_down, bicubic_up
 from cycletrain.images.similarity import MAX_PSNR, SSIM_WINDOW, ssim
 
+# Rows that are scored at a time. In float64, a whole 2K image would take 400 MB.
+_BAND = 128
+
 
 class Score(NamedTuple):
     psnr: float
@@ -46,12 +49,23 @@ def at_8_bits(pair: ImagePair, scale: int, *, bicubic: bool) -> ImagePair:
 
 def score(output: Tensor, truth: Pixels, border: int) -> Score:
     """Score a 1 x C x H x W output. One channel is taken to be luma already."""
-    output = round_to_8_bits(output.cpu())
-    images = output if output.shape[1] == 1 else luma(output), to_tensor(truth, "luma", torch.float64)
     height, width = truth.shape[:2]
-    a, b = (image[..., border : height - border, border : width - border] for image in images)
+    a, b = torch.empty(2, 1, 1, height, width, dtype=torch.float64)
+    for top in range(0, height, _BAND):
+        rows = slice(top, min(top + _BAND, height))
+        band = round_to_8_bits(output[..., rows, :width].cpu())
+        a[..., rows, :] = band if band.shape[1] == 1 else luma(band)
+        b[..., rows, :] = to_tensor(truth[rows], "luma", torch.float64)
+    a, b = (image[..., border : height - border, border : width - border] for image in (a, b))
     psnr = peak_signal_noise_ratio(a, b, data_range=1.0, dim=(1, 2, 3)).clamp(max=MAX_PSNR)
-    return Score(psnr.item(), ssim(a, b).item())
+    return Score(psnr.item(), _ssim_in_bands(a, b))
+
+
+def _ssim_in_bands(a: Tensor, b: Tensor) -> float:
+    overlap = SSIM_WINDOW - 1
+    bands = [slice(top, top + _BAND + overlap) for top in range(0, max(a.shape[-2] - overlap, 1), _BAND)]
+    values = [ssim(a[..., rows, :], b[..., rows, :]).item() for rows in bands]
+    return fmean(values, [a[..., rows, :].shape[-2] - overlap for rows in bands])
 
 
 def bicubic_output(lr: Pixels, scale: int) -> Tensor:

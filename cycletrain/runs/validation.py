@@ -21,6 +21,7 @@ from cycletrain.evaluation.protocol import (
 from cycletrain.evaluation.resizer import Resizer
 from cycletrain.evaluation.samples import Crops, sample_crops
 from cycletrain.images.pixels import Color, ImagePair, round_to_8_bits
+from cycletrain.runs.allocator import release_memory
 
 _MOST_SAMPLES = 4
 _LR_BORDER = 1
@@ -83,6 +84,7 @@ class Validator:
                 scores["val/round_trip/"].append(score(restored, pair.hr, scale))
             if len(samples) < _MOST_SAMPLES:
                 samples[pair.name] = sample_crops(pair, output, degraded, color)
+            release_memory()  # The steps have no use for blocks of a whole image's size.
         scores["val/bicubic_"] = self._bicubic or self._score_bicubic(pairs)
         means = {
             prefix + name: value

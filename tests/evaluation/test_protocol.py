@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from skimage.color import rgb2ycbcr
 from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
+from cycletrain.evaluation.protocol import score
 from cycletrain.images.resize import bicubic_down
 from tests.support import succeed, train
 
@@ -54,3 +55,16 @@ def test_a_model_scores_what_scikit_image_gives_the_network_in_its_config(tmp_pa
         expected = {"psnr": peak_signal_noise_ratio(a, b, data_range=255), "ssim": ssim}
         assert found["images"][path.stem] == pytest.approx(expected, rel=1e-4)
     assert found["psnr"] == pytest.approx(np.mean([each["psnr"] for each in found["images"].values()]))
+
+
+@pytest.mark.parametrize("rows", [11, 128, 138, 139, 266, 300])
+def test_an_image_of_any_height_scores_as_in_scikit_image(rows):
+    chance = np.random.default_rng(rows)
+    truth = chance.integers(0, 256, (rows + 4, 30, 3), np.uint8)
+    # The error grows down the image, so rows that were weighed wrongly would show.
+    error = chance.normal(size=truth.shape) * np.arange(len(truth))[:, None, None]
+    output = (truth + error).clip(0, 255).round()
+    a, b = (rgb2ycbcr(image / 255)[2:-2, 2:-2, 0] for image in (output, truth))
+    ssim = structural_similarity(a, b, gaussian_weights=True, use_sample_covariance=False, data_range=255)
+    found = score(torch.tensor(output / 255).permute(2, 0, 1)[None], truth, 2)
+    assert found == pytest.approx((peak_signal_noise_ratio(b, a, data_range=255), ssim), abs=1e-5)
