@@ -5,6 +5,7 @@ Memory is the process's own, without mapped files, which the system can take bac
 
 import argparse
 import contextlib
+import ctypes
 import io
 import re
 import shutil
@@ -29,6 +30,7 @@ from cycletrain.recipes.stepper import Stepper
 
 FOLDERS = {"800 small": (800, 480, 360), "8,000 small": (8000, 480, 360), "800 2K": (800, 2040, 1356)}
 ROUND = 25
+MADV_PAGEOUT = 21
 
 
 def photo(width: int, height: int, seed: int = 0) -> Image.Image:
@@ -67,15 +69,21 @@ def train_here(folder: Path, *words: str) -> None:
         sys.exit(said.getvalue())
 
 
-def mapped_over_memory(folder: Path, words: list[str]) -> float:
-    """Whole steps of one run, whose sampler takes turns between the mapped pixels and a copy in memory."""
+def mapped_over_memory(folder: Path, words: list[str], on_disk: bool) -> float:
+    """Whole steps of one run, whose sampler takes turns between the mapped pixels and a copy in memory.
+
+    With `on_disk`, the system starts with none of the mapped pages.
+    """
     times: list[float] = []
 
     class TakingTurns:
         def __init__(self, pool: Any, **options: Any) -> None:
-            self.both = [
-                PatchSampler(each, **options) for each in (pool, pool._replace(pixels=pool.pixels.clone()))
-            ]
+            copy = pool._replace(pixels=pool.pixels.clone(), read_ahead=None)
+            self.both = [PatchSampler(each, **options) for each in (pool, copy)]
+            if on_disk:
+                where = ctypes.c_void_p(pool.pixels.data_ptr()), ctypes.c_size_t(pool.pixels.nbytes)
+                if ctypes.CDLL(None).madvise(*where, MADV_PAGEOUT):
+                    raise OSError("The mapped pages cannot be dropped.")
 
         def seek(self, step: int) -> None:
             times.append(time.perf_counter())
@@ -89,7 +97,7 @@ def mapped_over_memory(folder: Path, words: list[str]) -> float:
 
 
 def data(work: Path) -> None:
-    print("| Images | Cache | First start | Second start | Own memory | A step, mapped over in memory |")
+    print("| Images | Cache | First start | Second start | Own memory | A step: mapped | From disk |")
     for name, (count, width, height) in FOLDERS.items():
         folder = work / "data"
         (folder / "hr").mkdir(parents=True)
@@ -117,9 +125,9 @@ def data(work: Path) -> None:
         ]
         size = sum(path.stat().st_size for path in folder.glob("cache/*")) / 1e9
         own = max(own for _, samples in runs for own, _ in samples)
-        ratio = mapped_over_memory(folder, words)
+        ratios = " | ".join(f"{mapped_over_memory(folder, words, cold):.2f}x" for cold in (False, True))
         starts = f"{runs[0][0]:.0f} s | {runs[1][0]:.1f} s"
-        print(f"| {name} | {size:.1f} GB | {starts} | {own:.0f} MB | {ratio:.2f}x |", flush=True)
+        print(f"| {name} | {size:.1f} GB | {starts} | {own:.0f} MB | {ratios} |", flush=True)
         shutil.rmtree(folder)
 
 

@@ -6,6 +6,7 @@ A cache is one file: the pixels, a JSON index, and the index's length. It takes 
 import hashlib
 import json
 import logging
+import mmap
 import os
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -110,13 +111,23 @@ def _open(path: Path, stamp: str, color: Color) -> Pool | None:
         index = json.loads(file.read(end - start))
         if index["stamp"] == stamp and index["bytes"] == start:
             # Read-only, so that the system need reserve no memory for it.
-            pixels = np.memmap(file, np.uint8, "r", shape=start).view(index["dtype"])
+            mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            pixels = np.frombuffer(mapping, np.uint8, start).view(index["dtype"]).reshape(-1, CHANNELS[color])
             entries = [
                 Entry(lr and Layout(*lr), hr and Layout(*hr), turned and Layout(*turned), turn)
                 for lr, hr, turned, turn in index["entries"]
             ]
-            return Pool.of(pixels.reshape(-1, CHANNELS[color]), entries)
+            return Pool.of(pixels, entries)._replace(read_ahead=_reader(mapping, pixels.strides[0]))
     return None
+
+
+def _reader(mapping: mmap.mmap, pixel_bytes: int) -> Callable[[int, int], None] | None:
+    def read_ahead(first: int, last: int) -> None:
+        start = first * pixel_bytes // mmap.PAGESIZE * mmap.PAGESIZE
+        with suppress(OSError):  # It is only advice.
+            mapping.madvise(mmap.MADV_WILLNEED, start, (last + 1) * pixel_bytes - start)
+
+    return read_ahead if hasattr(mmap, "MADV_WILLNEED") else None
 
 
 def _stamp(file: Path) -> tuple[object, ...]:

@@ -1,6 +1,7 @@
 """Batches of random crops, gathered from images that are decoded once and kept as integers."""
 
 import logging
+from collections.abc import Iterator
 from itertools import chain
 from typing import NamedTuple
 
@@ -61,6 +62,7 @@ class PatchSampler:
         self._device = device
         resident = _fits(pixels, device)
         self._pixels = pixels.to(device) if resident else pixels
+        self._read_ahead = pool.read_ahead if self._pixels.is_cpu else None
         self._views = torch.tensor(views, device=self._pixels.device)
         self._ends = self._views[:, -1].cumsum(0)
         self._crops = sum(view[-1] for view in views)
@@ -74,6 +76,9 @@ class PatchSampler:
         if self._staged is not None:
             for staged, images in zip(self._staged, self._sample(), strict=True):
                 staged.copy_(images)
+        if self._read_ahead:
+            for first, last in self._spans(self._step + 1):
+                self._read_ahead(first, last)
 
     def current(self) -> list[Tensor]:
         """By the same operations on the same tensors at every step, so that a graph can hold them."""
@@ -83,16 +88,28 @@ class PatchSampler:
         self.seek(step)
         return self.current()
 
-    def _sample(self) -> list[Tensor]:
-        bits = draw(self._seed, self._step, self._places)
+    def _choose(self, step: Tensor) -> tuple[Tensor, Tensor, tuple[Tensor, ...]]:
+        """Each crop's random bits, its corner in LR pixels, and its image's layout on each side."""
+        bits = draw(self._seed, step, self._places)
         crop = (bits >> 2) % self._crops
         index = torch.searchsorted(self._ends, crop, right=True)
         view = self._views[index]
         # Counted back from the view's last crop, which saves looking up its first.
         within, across = self._ends[index] - 1 - crop, view[:, -2]
         corner = torch.stack([within // across, within % across], dim=1)
+        return bits, corner, view[:, :-2].chunk(len(self._sides), dim=1)
+
+    def _spans(self, step: Tensor) -> Iterator[list[int]]:
+        """The first and the last pixel in the pool of each of that step's crops."""
+        _, corner, layouts = self._choose(step)
+        for side, layout in zip(self._sides, layouts, strict=True):
+            edges = torch.tensor([-side.margin, self._patch_size * side.unit + side.margin - 1])
+            offsets = (corner[..., None] * side.unit + edges).clamp(min=0).minimum(layout[:, 3:, None] - 1)
+            yield from (layout[:, :1] + (offsets * layout[:, 1:3, None]).sum(1)).tolist()
+
+    def _sample(self) -> list[Tensor]:
+        bits, corner, layouts = self._choose(self._step)
         flips = (torch.stack([bits, bits >> 1], dim=1) & int(self._flip)).bool()
-        layouts = view[:, :-2].chunk(len(self._sides), dim=1)
         batch = [self._gather(*each, corner, flips) for each in zip(self._sides, layouts, strict=True)]
         if not self._invert:
             return batch

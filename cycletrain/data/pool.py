@@ -38,6 +38,8 @@ class Pool(NamedTuple):
     pixels: Tensor
     """Pixels x channels. 16-bit values come as int16 with the same bits: torch cannot index uint16."""
     entries: list[Entry]
+    read_ahead: Callable[[int, int], None] | None = None
+    """For pixels on disk: starts to fetch those from a first to a last, and does not wait."""
 
     @classmethod
     def of(cls, pixels: NDArray[Any], entries: list[Entry]) -> "Pool":

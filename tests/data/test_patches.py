@@ -155,3 +155,19 @@ def test_drawn_numbers_are_normal_independent_and_a_function_of_their_place():
     others = [draws, draws.within("b"), Draws(8, 3, draws.places), Draws(7, 4, draws.places)]
     rows = torch.cat([draws.normal("b", 1000), *(each.normal("a", 1000) for each in others)])
     assert (rows.corrcoef() - torch.eye(len(rows))).abs().max() < 0.13
+
+
+@pytest.mark.parametrize("margin", [0, 3])
+def test_the_pixels_that_are_read_ahead_are_the_next_batch(margin):
+    pairs = [bicubic_pair("a", noise(40, 60), 2), bicubic_pair("b", noise(24, 10), 2)]
+    pool, spans = pool_in_memory(bicubic_variants(pairs, 2, [1], turn=True), "rgb"), []
+    # Each pixel holds its own place in the pool.
+    places = torch.arange(len(pool.pixels), dtype=torch.int16)[:, None]
+    pool = pool._replace(pixels=places, read_ahead=lambda *span: spans.append(span))
+    crops = PatchSampler(
+        pool, scale=2, patch_size=4, batch_size=64, flip=True, seed=0, device=places.device, margin=margin
+    )
+    crops.seek(6)
+    asked = spans.copy()
+    used = [(crop * 65535).round() for side in crops.batch(7) for crop in side]
+    assert asked == [(crop.min(), crop.max()) for crop in used]
