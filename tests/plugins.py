@@ -3,6 +3,7 @@
 import os
 import random
 import signal
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -247,8 +248,9 @@ class KillsChildren(Counting):
     """Kills the processes that its own has started, which is wandb's service."""
 
     def spoil(self, loss):
-        for children in Path("/proc/self/task").glob("*/children"):
-            for child in children.read_text().split():
-                os.kill(int(child), signal.SIGKILL)
-                print("killed a child")
+        for status in Path("/proc").glob("[0-9]*/status"):
+            with suppress(OSError):  # It has just ended.
+                if f"\nPPid:\t{os.getpid()}\n" in status.read_text():
+                    os.kill(int(status.parent.name), signal.SIGKILL)
+                    print("killed a child")
         return loss

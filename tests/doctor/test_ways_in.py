@@ -172,6 +172,7 @@ def test_the_callback(clears, kinds, steps, capsys):
 
 @pytest.mark.parametrize("recipe", ["cycle", "supervised", "dual", "few_pairs", "adversarial", "unpaired"])
 @pytest.mark.parametrize("overrides", [["ema_decay=0.9"], ["precision=fp16", "accumulate=2", "fast=false"]])
+@pytest.mark.slow
 def test_our_own_recipes_are_clean(tmp_path, photos, recipe, overrides):
     overrides = [*overrides, *needed_folders([f"recipe={recipe}"], photos)]
     with Doctor(quiet=True) as doctor:

@@ -34,7 +34,7 @@ def test_noise_statistics_teach_the_network_level_grain_colour_and_dependence_on
     network, clean = SensorNoise(3), torch.linspace(0.1, 0.9, 16).view(16, 1, 1, 1).expand(16, 3, 16, 16)
     optimizer = torch.optim.Adam(network.parameters(), 0.05)
     for step in range(400):
-        optimizer.param_groups[0]["lr"] = 0.06 * (1 - step / 400)
+        optimizer.param_groups[0]["lr"] = 0.2 * (1 - step / 400)  # The mixing moves at a fifth of this.
         optimizer.zero_grad()
         NoiseLoss()(clean + network(clean, torch.randn_like(clean)), clean + real(clean), clean).backward()
         optimizer.step()

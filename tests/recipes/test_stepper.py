@@ -100,6 +100,7 @@ def test_a_run_changes_path_at_each_resume_and_ends_the_same(tmp_path, photos, t
     assert_same_training(run, plain, tolerance=0.05)
 
 
+@pytest.mark.slow
 def test_the_real_compiler_gives_the_same_weights_and_repeats_itself(tmp_path, photos, monkeypatch):
     if not GPU:  # The stand-in cannot see inside compiled kernels.
         monkeypatch.setattr(training, "Hardware", Hardware)
@@ -150,6 +151,7 @@ def test_the_other_recipes_take_the_fast_path_too(tmp_path, photos, traced_only,
     assert_same_training(tmp_path / "fast", plain, alternating="critic.width=4" in words)
 
 
+@pytest.mark.slow
 def test_the_real_compiler_gets_a_double_backward_right(tmp_path, photos, monkeypatch):
     """With SGD, because Adam would hide a gradient that is wrong by a factor."""
     if not GPU:

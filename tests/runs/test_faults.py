@@ -34,6 +34,7 @@ def test_a_few_random_kills_resume_to_the_same_run():
     assert "2 of 2 resumed to the same" in outcome.err, outcome.err
 
 
+@pytest.mark.slow
 def test_a_live_run_refuses_a_second_process_and_ctrl_c_saves_it(tmp_path, photos):
     run = tmp_path / "run"
     process = launch(
@@ -55,6 +56,7 @@ def test_a_live_run_refuses_a_second_process_and_ctrl_c_saves_it(tmp_path, photo
 
 
 @pytest.mark.parametrize("fault", ["full", "unwritable"])
+@pytest.mark.slow
 def test_a_disk_that_takes_nothing_leaves_the_checkpoint_whole(tmp_path, photos, fault):
     run = train(tmp_path / "run", photos, *EVERY_2)
     before = (run / "last.ckpt").read_bytes()

@@ -55,6 +55,7 @@ def test_two_pairs_give_away_a_lopsided_blur_and_its_noise(tmp_path, photos):
     assert set(read_model(run)) == set(read_model(run / "last.ckpt")) == {"generator", "degenerator", "noise"}
 
 
+@pytest.mark.slow
 def test_unrelated_images_give_away_a_slanted_blur_and_its_noise(tmp_path):
     for name in ("astronaut", "camera", "chelsea", "coffee"):
         image = np.atleast_3d(photo(name))[:288, :448, 0]

@@ -161,6 +161,7 @@ def test_nothing_that_exists_is_overwritten(tmp_path, photos):
     assert snapshot(tmp_path) == before
 
 
+@pytest.mark.slow
 def test_a_live_run_refuses_a_second_process(tmp_path, photos):
     run = train(tmp_path, photos)
     with RunFolder(run).locked():

@@ -68,6 +68,7 @@ def every_recipe(tmp_path, photos):
     return ("-m", f"--config-dir={tmp_path / 'conf'}", f"experiment={','.join(RECIPES)}", *SMALL)
 
 
+@pytest.mark.slow
 def test_two_nodes_train_every_recipe_to_the_model_that_one_process_does(tmp_path, photos, every_recipe):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1"]
     torchrun.append(f"--master-port={free_port()}")
@@ -90,6 +91,7 @@ def test_two_nodes_train_every_recipe_to_the_model_that_one_process_does(tmp_pat
         assert_same_model(tmp_path / "node0" / job, tmp_path / "alone" / job)
 
 
+@pytest.mark.slow
 def test_srun_tasks_join_unless_their_commands_differ(tmp_path, photos):
     def srun(words_of):
         common = {
@@ -132,6 +134,7 @@ def test_an_overflow_on_one_rank_skips_the_step_on_all(tmp_path, photos, monkeyp
     assert [row["_step"] for row in wandb_history(both)] == [1, 2, 4, 6]
 
 
+@pytest.mark.slow
 def test_a_signal_to_one_rank_stops_all_and_the_run_resumes_exactly(tmp_path, photos):
     words = (*SMALL, FAULT_AT_3, "devices=2")
     stopped = finish(launch(*tiny(tmp_path / "run", photos, *words), FAULT="1:SIGTERM"))
@@ -143,6 +146,7 @@ def test_a_signal_to_one_rank_stops_all_and_the_run_resumes_exactly(tmp_path, ph
 
 
 @pytest.mark.parametrize(("fault", "status"), [("1:SIGKILL", 2), ("0:SIGKILL", -9), ("1:SIGSTOP", 2)])
+@pytest.mark.slow
 def test_a_lost_rank_ends_the_job_and_it_resumes_on_one_device(tmp_path, photos, fault, status):
     """The output ends only when every process has, so a rank that hangs fails the test."""
     words = (*SMALL, FAULT_AT_3, "checkpoint_every=2")
@@ -162,6 +166,7 @@ def test_a_lost_rank_ends_the_job_and_it_resumes_on_one_device(tmp_path, photos,
     assert_same_model(tmp_path / "run", train(tmp_path / "unbroken", photos, *words))
 
 
+@pytest.mark.slow
 def test_a_refusal_is_reported_once(tmp_path, photos):
     refused = finish(launch(*tiny(tmp_path / "run", tmp_path / "nothing", "devices=2")))
     assert (refused.status, refused.err) == (2, f"error: {tmp_path / 'nothing'} does not exist.\n")

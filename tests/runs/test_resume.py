@@ -76,6 +76,7 @@ def test_a_run_stopped_in_mid_batch_resumes_to_the_unbroken_one(tmp_path, photos
 @pytest.mark.parametrize(
     ("name", "status", "every"), [("SIGTERM", 143, 4), ("SIGKILL", -9, 4), ("SIGKILL", -9, 50)]
 )
+@pytest.mark.slow
 def test_a_killed_process_resumes_to_the_unbroken_run(tmp_path, photos, name, status, every):
     words = [SIGNAL_AT_7, "steps=12", "log_every=2", f"checkpoint_every={every}"]
     command = [*COMMAND, *tiny(tmp_path / "run", photos, *words, "wandb.mode=offline")]
