@@ -108,7 +108,8 @@ def test_running_out_of_memory_names_the_keys(tmp_path, photos):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="finds wandb's service through /proc")
-def test_training_outlives_wandbs_service(tmp_path, photos):
+def test_training_outlives_wandbs_service(tmp_path, photos, monkeypatch):
+    monkeypatch.delenv("WANDB_SERVICE", raising=False)  # Or it shares the service of an earlier test.
     term = "+losses.generator.own.loss={_target_:tests.plugins.KillsChildren,at:[2]}"
     outcome = finish(launch(*tiny(tmp_path, photos, *EVERY_2, term, "wandb.mode=offline")))
     assert "killed a child" in outcome.err
