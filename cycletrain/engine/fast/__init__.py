@@ -1,0 +1,1 @@
+"""Tracing and capturing a step, and the check that it passes first."""

@@ -1,0 +1,151 @@
+"""A whole step as compiled graphs: sampling, forwards, losses and every backward, with one graph per update.
+
+Compiling networks one by one gains little, and breaks on retained graphs and double backward. Here autograd
+runs while the step is traced, so the compiler sees only plain arithmetic, and no gradient that nobody asked
+for.
+"""
+
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
+
+from cycletrain.distributed.averaging import withholding_averages
+from cycletrain.engine.fast.declining import Declined, Unfreezable
+from cycletrain.engine.fast.survey import OWN_EXCHANGE
+from cycletrain.engine.managed import Managed
+
+_CONVOLUTIONS = (torch.ops.aten.convolution.default, torch.ops.aten.convolution_backward.default)
+
+
+@dataclass
+class _Phase:
+    """What a step does between two updates. Nodes of the whole step's graph name its values."""
+
+    run: Callable[..., Any]
+    inputs: list[Node]
+    outputs: list[Node]
+    gradients: dict[str, list[Node | None]]
+    needed_later: set[Node]
+
+
+class TracedStep:
+    """Everything that `step` does, except inside `updater.step()`, whose report it must not read.
+
+    `state` is every tensor that the step changes or differentiates. Tracing runs the step once, for real.
+    """
+
+    def __init__(self, step: Callable[[], object], managed: Managed, state: list[Tensor]) -> None:
+        self._managed = managed
+        ends: list[int] = []
+        counts: list[dict[str, int]] = []
+
+        def traced(*_: Tensor) -> list[Tensor | None]:
+            found: list[Tensor | None] = []
+
+            def note_update() -> None:
+                ends.append(_nodes_so_far())
+                gradients = managed.take_gradients()
+                counts.append({owner: len(grads) for owner, grads in gradients.items()})
+                found.extend(grad for grads in gradients.values() for grad in grads)
+
+            with managed.withholding_steps(note_update), withholding_averages(_refuse_average):
+                step()
+            return found
+
+        self._graph = make_fx(traced)(*state)
+        if any(getattr(node.target, "namespace", "") == "c10d" for node in self._graph.graph.nodes):
+            raise Unfreezable(*OWN_EXCHANGE)
+        *nodes, output = self._graph.graph.nodes
+        self._graph.graph.eliminate_dead_code()
+        self._state = dict(zip(nodes[: len(state)], state, strict=True))
+
+        grads, alive = iter(output.args[0]), set(self._graph.graph.nodes)
+        wanted = [{owner: [next(grads) for _ in range(n)] for owner, n in each.items()} for each in counts]
+        self._phases: list[_Phase] = []
+        needed: set[Node] = set()
+        # Last to first, because a phase must hand on whatever a later one uses.
+        spans = zip(pairwise([len(state), *ends, len(nodes)]), [*wanted, {}], strict=True)
+        for (start, end), gradients in reversed(list(spans)):
+            own = [node for node in nodes[start:end] if node in alive and node.op != "get_attr"]
+            if own or gradients:
+                self._phases.insert(0, _cut(self._graph, own, gradients, needed))
+                needed = needed | set(self._phases[0].inputs) | _present(gradients)
+
+    def cost(self) -> tuple[int, int]:
+        """The operations that a compiler could fuse, and the bytes that they write."""
+        values = [
+            node.meta.get("val")
+            for node in self._graph.graph.nodes
+            if node.op == "call_function" and node.target not in _CONVOLUTIONS and not _is_view(node.target)
+        ]
+        return len(values), sum(value.nbytes for value in values if isinstance(value, Tensor))
+
+    def compile(self) -> None:
+        """The work happens at the next call."""
+        for phase in self._phases:
+            # With eager random numbers, dropout draws what the plain step would.
+            phase.run = torch.compile(
+                phase.run, fullgraph=True, dynamic=False, options={"fallback_random": True}
+            )
+
+    def __call__(self) -> None:
+        values = dict(self._state)
+        for phase in self._phases:
+            with torch.no_grad(), warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # The compiler's advice is about its own internals.
+                values.update(zip(phase.outputs, phase.run(*map(values.get, phase.inputs)), strict=True))
+            self._managed.give_gradients(
+                {
+                    owner: [None if node is None else values[node] for node in nodes]
+                    for owner, nodes in phase.gradients.items()
+                }
+            )
+            # Before the update, which needs memory of its own.
+            values = {node: values[node] for node in phase.needed_later if node in values}
+            if phase.gradients:
+                self._managed.updater.step()
+
+
+def _cut(
+    whole: GraphModule, own: Sequence[Node], gradients: dict[str, list[Node | None]], needed_later: set[Node]
+) -> _Phase:
+    """Weights are inputs of each phase, so a later one sees what an update has made of them."""
+    inside = set(own)
+    used = dict.fromkeys(source for node in own for source in node.all_input_nodes if source not in inside)
+    inputs = [node for node in used if node.op != "get_attr"]
+    graph = Graph()
+    copies = {node: graph.placeholder(f"input_{place}") for place, node in enumerate(inputs)}
+    for node in [*(node for node in used if node.op == "get_attr"), *own]:
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+    wanted = needed_later | _present(gradients)
+    outputs = [node for node in own if node in wanted]
+    graph.output([copies[node] for node in outputs])
+    return _Phase(GraphModule(whole, graph), inputs, outputs, gradients, needed_later)
+
+
+def _refuse_average(_: Tensor) -> None:
+    raise Declined(
+        "a loss needs statistics of all the ranks' samples",
+        "On one device it is. compile=false skips the attempt.",
+    )
+
+
+def _present(gradients: dict[str, list[Node | None]]) -> set[Node]:
+    return {node for nodes in gradients.values() for node in nodes if node is not None}
+
+
+def _is_view(target: Any) -> bool:
+    return getattr(target, "is_view", True)
+
+
+def _nodes_so_far() -> int:
+    mode = get_proxy_mode()
+    assert mode is not None
+    return len(mode.tracer.graph.nodes)
