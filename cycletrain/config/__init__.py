@@ -1,0 +1,1 @@
+"""Composing a config, checking it, and deciding what a saved one may name."""

@@ -1,0 +1,120 @@
+"""Hydra itself, set up with our configs and the user's. All of its private names that we use are here.
+
+Not `hydra.main`, which composes twice, and shows no one the sweeper's settings before it acts on them.
+"""
+
+import io
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr
+from pathlib import Path
+from typing import ClassVar
+
+import yaml
+from hydra import version
+from hydra._internal.core_plugins import file_config_source
+from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+from hydra._internal.hydra import Hydra
+from hydra._internal.sources_registry import SourcesRegistry
+from hydra._internal.utils import create_config_search_path, get_args_parser
+from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.utils import JobReturn
+from hydra.errors import HydraException
+from hydra.plugins.config_source import ConfigResult
+from hydra.types import TaskFunction
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from cycletrain.config.defaults import CONF_DIR
+from cycletrain.config.helpers import references
+from cycletrain.config.overrides import explain
+from cycletrain.config.terms import displace_rivals
+from cycletrain.errors import Refusal, cause_of, refuse_all
+
+__all__ = ["BasicSweeper", "FileConfigSource", "Hydra", "get_args_parser", "hydra_app", "start"]
+
+
+class FileConfigSource(file_config_source.FileConfigSource):
+    """Hydra's misses `# @package` behind a comment or Windows' byte-order mark, and fails on a comment
+    beside it. Ours has the same name, or the registry in a launcher's worker would reject it."""
+
+    referenced: ClassVar[set[str]] = set()
+    """The keys that the files read so far interpolate."""
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        path = Path(self.path, self._normalize_file_name(config_path))
+        if not path.is_file():
+            return super().load_config(config_path)
+        try:
+            text = path.read_text(encoding="utf-8-sig")
+        except UnicodeDecodeError as error:
+            raise Refusal(f"{path} is not UTF-8. Save it in that encoding.") from error
+        header = re.search(r"^[ \t]*#[ \t]*@package[ \t]+([^\s#]+)", text, re.M)
+        if header and re.search(r"^(?!---)[ \t]*[^#\s]", text[: header.start()], re.M):
+            raise Refusal(f"{path} has `{header[0].strip()}` below its first key. Move it to the top.")
+        self.referenced.update(references(text))
+        source = f"{self.scheme()}://{self.path}"
+        config = OmegaConf.load(path)
+        if isinstance(config, DictConfig) and "losses" in config:
+            displace_rivals(config)
+        return ConfigResult(self.provider, source, config, {"package": header and header[1]})
+
+
+@contextmanager
+def hydra_app(folder: Path | None, name: str) -> Iterator[Hydra]:
+    """With the user's own `folder`, beside any Hydra of the caller's. Its errors become refusals."""
+    _check(folder)
+    try:
+        search = create_config_search_path(f"file://{CONF_DIR}")
+    except Exception as error:
+        raise Refusal(f"One of Hydra's plugins cannot be imported: {cause_of(error)}") from error
+    if folder:
+        search.prepend("command-line", f"file://{folder.absolute()}", SearchPathQuery(provider="schema"))
+    running, base, sources = (
+        GlobalHydra.instance(),
+        version.VersionBase.instance(),
+        SourcesRegistry.instance(),
+    )
+    theirs = running.hydra, base.version_base, sources.types["file"]
+    running.clear()
+    version.setbase("1.3")
+    sources.types["file"] = FileConfigSource
+    FileConfigSource.referenced.clear()
+    try:
+        yield Hydra.create_main_hydra2("train", search)
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
+        raise Refusal(explain(error, name)) from error
+    finally:
+        running.hydra, base.version_base, sources.types["file"] = theirs
+
+
+def start(app: Hydra, config: DictConfig, task: TaskFunction, *, sweep: bool) -> None:
+    """Run or sweep a config that has been composed already."""
+    vars(app)["compose_config"] = lambda **_: config
+    loud = vars(JobReturn)["return_value"]
+
+    def quietly(job: JobReturn) -> object:
+        """Hydra would print the overrides of a job that failed, ahead of our one message."""
+        with redirect_stderr(io.StringIO()):
+            return loud.fget(job)
+
+    JobReturn.return_value = loud.getter(quietly)  # type: ignore[method-assign]
+    try:
+        (app.multirun if sweep else app.run)(config.hydra.job.config_name, task, [])
+    finally:
+        JobReturn.return_value = loud  # type: ignore[method-assign]
+
+
+def _check(folder: Path | None) -> None:
+    if folder is None:
+        return
+    if not folder.is_dir():
+        raise Refusal(f"The folder of configs, {folder}, does not exist.")
+    problems = [
+        f"{own} would be ignored, because cycletrain has a config of that name. Rename it."
+        for packaged in sorted(CONF_DIR.rglob("*.yaml"))
+        if (own := folder / packaged.relative_to(CONF_DIR)).is_file()
+        and own.read_bytes() != packaged.read_bytes()
+    ]
+    refuse_all(str(folder), problems)

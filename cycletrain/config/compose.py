@@ -1,0 +1,168 @@
+"""From a user's words to one job's config, and telling what they chose from what is merely a default."""
+
+import copy
+import logging
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import cast
+
+from hydra.conf import HydraConf
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import ConfigCompositionException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from cycletrain.config.app import FileConfigSource, Hydra
+from cycletrain.config.defaults import GROUPS, default_config
+from cycletrain.config.helpers import referenced_keys, without_helpers
+from cycletrain.config.keys import Config, differences, is_under, leaves
+from cycletrain.config.overrides import NO_DEFAULTS, key_of, tidy, with_setting_for
+from cycletrain.config.terms import displace_rivals
+from cycletrain.errors import Refusal
+
+logger = logging.getLogger(__name__)
+
+# The run folder is ours to make, after the checks. Hydra writes nothing but a sweep's multirun.yaml.
+_QUIET = ("hydra/job_logging=none", "hydra/hydra_logging=none", "hydra.output_subdir=null")
+
+
+@dataclass(frozen=True)
+class Request:
+    """One job's composed config, not yet resolved."""
+
+    config: DictConfig
+    chosen: frozenset[str]
+    """Keys that were named on the command line, or that some config file moved from their default."""
+    choices: dict[str, str]
+    """The file of each group."""
+    referenced: frozenset[str]
+    typed_in: str | None = None
+    """The folder that relative paths start from, if `hydra.job.chdir` has left it."""
+
+    @classmethod
+    def of_job(cls, config: DictConfig, hydra: HydraConf) -> "Request":
+        """`hydra` is Hydra's own node, which `config` is without."""
+        own = _plain(cast(DictConfig, hydra), resolve=False)
+        named = set(map(key_of, own["overrides"]["task"]))
+        for key, value in leaves(_plain(config, resolve=False)).items():
+            # Python's word for it, as wandb's agent and Optuna write it.
+            if value == "None" and key in named and key != "run_dir":
+                OmegaConf.update(config, key, None, merge=False)
+        plain = _plain(displace_rivals(config, named), resolve=False)
+        chosen = named.intersection(_all_keys(config)).union(differences(plain, default_config()))
+        choices = {
+            group: name
+            for group, name in own["runtime"]["choices"].items()
+            if name and not group.startswith("hydra/")
+        }
+        # A file's helper stays one when the command line replaces the key that used it.
+        referenced = {*referenced_keys(plain | {"hydra": own}), *(FileConfigSource.referenced - named)}
+        typed_in = own["runtime"]["cwd"] if own["job"]["chdir"] else None
+        return cls(config, frozenset(chosen), choices, frozenset(referenced), typed_in)
+
+    def chose(self, root: str) -> bool:
+        return any(is_under(key, [root]) for key in self.chosen)
+
+    def choosing(self, key: str, value: object) -> "Request":
+        config = copy.deepcopy(self.config)
+        config[key] = value
+        return replace(self, config=config, chosen=self.chosen | {key})
+
+    def value(self, key: str) -> object:
+        """Of a top-level key that holds one value."""
+        return self.resolved({}).get(key)
+
+    def resolved(self, instead: Config) -> Config:
+        """The plain config, with `instead` replacing top-level keys before anything refers to them."""
+        config = self.config
+        if instead:
+            config = OmegaConf.create(_plain(self.config, resolve=False) | instead)
+            OmegaConf.copy_cache(self.config, config)
+        return without_helpers(_plain(config, resolve=True), self.referenced)
+
+
+def hydras_words(app: Hydra, name: str, overrides: list[str], *, sweep: bool) -> list[str]:
+    """The user's overrides as Hydra wants them."""
+    bugs = [word.partition("=")[2] for word in overrides if key_of(word) == "bug" and name == "train"]
+    if bugs and re.fullmatch(r"\w+-[\w-]+", bugs[-1]):
+        overrides = with_setting_for(bugs[-1], overrides)
+    words = [*_QUIET, *tidy(overrides, sweep=sweep)]
+    # `+experiment=x` is how most Hydra apps are used, but ours lists that group already.
+    unmarked = [word.lstrip("+") if key_of(word) in GROUPS and "={" not in word else word for word in words]
+    if name != "train" and unmarked != words:
+        try:
+            app.config_loader.compute_defaults_list(name, unmarked, RunMode.MULTIRUN)
+        except ConfigCompositionException:
+            return words
+    return unmarked
+
+
+def compose(app: Hydra, name: str, overrides: list[str], *, multirun: bool) -> DictConfig:
+    """With Hydra's own node, whose `mode` says whether it is a sweep."""
+    words = hydras_words(app, name, overrides, sweep=multirun)
+    lists = any(each.is_sweep_override() for each in OverridesParser.create().parse_overrides(words))
+    config = app.compose_config(name, words, RunMode.MULTIRUN if multirun or lists else RunMode.RUN)
+    sweep = multirun or config.hydra.mode == RunMode.MULTIRUN
+    if lists and not sweep:
+        app.compose_config(name, words, RunMode.RUN)  # For Hydra's own advice.
+    config.hydra.mode = RunMode.MULTIRUN if sweep else RunMode.RUN
+    if name != "train" and not {"steps", "data", "optim", "wandb", "run_dir"} <= set(config):
+        raise Refusal(f"{name} lacks keys that every run needs. {NO_DEFAULTS}")
+    (_place_sweep if sweep else _place_run)(config)
+    return config
+
+
+def _place_run(config: DictConfig) -> None:
+    """A `hydra.run.dir` of the user's is the run folder."""
+    hydra = _plain(config.hydra, resolve=False)
+    if "hydra.sweep.dir" in map(key_of, hydra["overrides"]["hydra"]):
+        logger.warning("hydra.sweep.dir has no effect without --multirun.")
+    if not _is_placed(config, "run", "outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}"):
+        config.hydra.run.dir = "."
+        if hydra["job"]["chdir"]:
+            logger.warning("hydra.job.chdir has no effect without hydra.run.dir.")
+        return
+    config.run_dir = config.hydra.run.dir = str(Path(str(config.hydra.run.dir)).expanduser().absolute())
+    config.hydra.overrides.task.append(f"run_dir={config.run_dir}")
+
+
+def _place_sweep(config: DictConfig) -> None:
+    hydra = _plain(config.hydra, resolve=False)
+    if "hydra.run.dir" in map(key_of, hydra["overrides"]["hydra"]) and hydra["run"]["dir"] != ".":
+        logger.warning("hydra.run.dir has no effect on a sweep, whose folder is run_dir or hydra.sweep.dir.")
+    if not _is_placed(config, "sweep", "multirun/${now:%Y-%m-%d}/${now:%H-%M-%S}"):
+        config.hydra.sweep.dir = "${path:${run_dir}}"
+        config.hydra.overrides.hydra.append("hydra.sweep.dir='${path:${run_dir}}'")
+
+
+def _is_placed(config: DictConfig, kind: str, default: str) -> bool:
+    """Whether Hydra's key names the folder. `run_dir` on the command line beats one in a file."""
+    hydra, key = _plain(config.hydra, resolve=False), f"hydra.{kind}.dir"
+    if hydra[kind]["dir"] in (default, ".", "${run_dir}"):
+        return False
+    if "run_dir" not in map(key_of, hydra["overrides"]["task"]):
+        return True
+    if key not in map(key_of, hydra["overrides"]["hydra"]):
+        return False
+    ours, theirs = (Path(str(each)).expanduser() for each in (config.run_dir, config.hydra[kind].dir))
+    if kind == "run" and ours.resolve() != theirs.resolve():
+        raise Refusal(f"run_dir is {ours} and {key} is {theirs}, but both name the run folder. Give one.")
+    return True
+
+
+def _all_keys(config: DictConfig, prefix: str = "") -> set[str]:
+    keys = set()
+    for key, value in config.items_ex(resolve=False):
+        keys.add(f"{prefix}{key!s}")
+        if isinstance(value, DictConfig):
+            keys |= _all_keys(value, f"{prefix}{key!s}.")
+    return keys
+
+
+def _plain(config: DictConfig, *, resolve: bool) -> Config:
+    try:
+        return cast(Config, OmegaConf.to_container(config, resolve=resolve, throw_on_missing=resolve))
+    except OmegaConfBaseException as error:
+        raise Refusal(f"{error.full_key} has no value: {str(error).splitlines()[0]}") from error

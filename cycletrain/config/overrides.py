@@ -1,0 +1,167 @@
+"""Between the user's words and Hydra's: paths on the way in, errors on the way out."""
+
+import os
+import re
+from difflib import get_close_matches
+from pathlib import Path
+from typing import cast
+
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import MissingConfigException, OverrideParseException
+from omegaconf import DictConfig, OmegaConf
+
+from cycletrain.bugs import find
+from cycletrain.bugs.live import require_live
+from cycletrain.config.defaults import GROUPS, default_config
+from cycletrain.config.keys import Config, leaves
+from cycletrain.config.settings import NO_HEADER, OWN_KEYS, unknown_key
+from cycletrain.errors import cause_of, nearest
+
+_OPEN_KEYS = r"networks|weights|metrics|callbacks|loggers|data\.dataset|data\.val_dataset"
+_LIST_KEYS = ("data.hr", "data.lr", "data.extra_hr")
+_FOLDER_KEYS = ("run_dir", "hydra.run.dir", "hydra.sweep.dir")
+_PATH_KEYS = (
+    *_LIST_KEYS,
+    *_FOLDER_KEYS,
+    "data.val_hr",
+    "data.val_lr",
+    "data.cache_dir",
+    "resume",
+    "init_from",
+    "perceptual.weights",
+)
+_TEXT_KEYS = ("wandb.name", "wandb.group", "wandb.notes")
+_EXTRAS = {
+    "optuna": "hydra/sweeper/optuna",
+    "joblib": "hydra/launcher/joblib",
+    "submitit": "hydra/launcher/submitit",
+}
+
+NO_DEFAULTS = (
+    "--config-name replaces train.yaml. To build on it, start the file with `defaults: [train, _self_]`."
+)
+
+
+def key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")
+
+
+def with_setting_for(bug: str, overrides: list[str]) -> list[str]:
+    """With what that bug needs in order to strike, unless the user has chosen."""
+    named, setting = set(map(key_of, overrides)), require_live(find(bug).name).setting
+    if named & {"resume", "experiment"}:
+        return overrides
+    return [*(word for word in setting if key_of(word) not in named), *overrides]
+
+
+def tidy(overrides: list[str], *, sweep: bool) -> list[str]:
+    words = []
+    for override in overrides:
+        (marked, equals, value), key = override.partition("="), key_of(override)
+        # Hydra's grammar rejects accents, brackets and `=` in a bare value, and reads `007` as a number.
+        if equals and (key in _PATH_KEYS or key.startswith("weights.")):
+            value = _quote_value(
+                value, sweep=sweep and key not in _FOLDER_KEYS, may_be_list=key in _LIST_KEYS
+            )
+        elif equals and key in _TEXT_KEYS and not value.startswith(("'", '"')):
+            value = _quote(value)
+        elif key in GROUPS:
+            # Hydra takes no null for a group here, but it takes an empty list of files.
+            value = re.sub(r"\b(None|null)\b", "[]", value)
+        is_default = leaves(default_config()).get(key, {}) != {}
+        if marked == f"+{key}" and (is_default or re.fullmatch(r"losses\.\w+\.\w+\.(share|weight)", key)):
+            marked = f"+{marked}"
+        words.append(f"{marked}{equals}{value}")
+    return _allow_saved_keys(words) if starts_from_saved(words) else words
+
+
+def _quote_value(value: str, *, sweep: bool, may_be_list: bool) -> str:
+    """A path that exists is taken as it stands, whatever else its commas and brackets could mean."""
+    if "${" in value:
+        return value
+    if value and os.path.exists(os.path.expanduser(value)):  # noqa: PTH110, PTH111 (Path's raise on odd names)
+        return _quote(value)
+    if value.startswith(("'", '"')):
+        return value
+    if may_be_list and re.fullmatch(r"\[.*\]", value):
+        items = re.fullmatch(r"\[([^\[\]'\"]+)\]", value)
+        return f"[{','.join(_quote(item.strip()) for item in items[1].split(','))}]" if items else value
+    return ",".join(map(_quote, value.split(",") if sweep else [value]))
+
+
+def _quote(path: str) -> str:
+    return path if path == "null" else QuotedString(path, Quote.single).with_quotes()
+
+
+def starts_from_saved(overrides: list[str]) -> bool:
+    return any(re.match(r"\+*(resume|init_from)=(?!'?(null|None)'?$)", override) for override in overrides)
+
+
+def _allow_saved_keys(overrides: list[str]) -> list[str]:
+    """A saved network has keys that the default one lacks. They are checked once it has been read."""
+    ours = "generator|degenerator|noise|critic|degradation|recipe|losses|optim"
+    nested = rf"({ours}|{_OPEN_KEYS})\.[\w.]+="
+    return [f"++{override}" if re.match(nested, override) else override for override in overrides]
+
+
+def explain(error: Exception, name: str) -> str:
+    """One message for an error that Hydra met while composing the config `name`."""
+    text = str(error).strip()
+    for extra, config in _EXTRAS.items():
+        missing = isinstance(error, MissingConfigException) and str(error.missing_cfg_file).startswith(config)
+        if missing and not any(each.startswith(extra) for each in vars(error)["options"] or ()):
+            return f"{config} needs Hydra's plugin. Install it with `pip install 'cycletrain[{extra}]'`."
+    if "@experiment." in text:
+        return f"{text.splitlines()[0]} {NO_HEADER}"
+    match = re.match(r"Could not override '(.+?)'", text)
+    if match and name != "train" and match[1] in (*GROUPS, *leaves(default_config())):
+        return f"{name} has no key {match[1]}. {NO_DEFAULTS} Or add the one key, with +{match[1]}=..."
+    if isinstance(error, OverrideParseException):
+        return (
+            f"Cannot parse {error.override!r}: {text.splitlines()[0]}. "
+            "Write KEY=VALUE, and quote unusual characters twice: \"key='a(b)'\"."
+        )
+    if isinstance(error, MissingConfigException) and error.options and error.missing_cfg_file:
+        group, _, choice = error.missing_cfg_file.rpartition("/")
+        for folder in re.findall(r"path=file://(.*)", text):
+            if (misnamed := Path(folder, f"{error.missing_cfg_file}.yml")).is_file():
+                return f"Hydra reads only files that end in .yaml. Rename {misnamed}."
+        options = ", ".join(error.options)
+        return (
+            f"Unknown {group} {choice!r}. The nearest is {nearest(choice, error.options)}, among {options}."
+        )
+    if match := re.match(r"Could not override '(.+?)'\.\s+To append", text):
+        key = match[1]
+        parent = getattr(error.__cause__, "parent_node", None)
+        if isinstance(parent, DictConfig) and "_target_" in parent and not key.endswith(".lr"):
+            return _unknown_argument(key, parent)
+        owner = re.match(r"optim\.(\w+)", key)
+        is_users = owner and not get_close_matches(owner[1], OWN_KEYS, cutoff=0.8)
+        if is_users or re.match(rf"({_OPEN_KEYS})\.", key):
+            return f"The config has no key {key} yet. To add it, write +{key}=..."
+        if key.startswith("hydra."):
+            siblings = [f"{key.rpartition('.')[0]}.{each!s}" for each in parent or ()]
+            return unknown_key(key, siblings) if siblings else text
+        adding = f" To add a loss term, write +{key}=..." if key.startswith("losses.") else ""
+        return unknown_key(key, _valid_keys(error.__cause__)) + adding
+    return f"{text}\nThe cause: {cause_of(error)}" if error.__cause__ else text
+
+
+def _unknown_argument(key: str, node: DictConfig) -> str:
+    siblings = [f"{key.rpartition('.')[0]}.{name!s}" for name in node if not str(name).startswith("_")]
+    message = unknown_key(key, siblings) if siblings else f"The config has no key {key}."
+    return f"{message} To pass {node._target_} another argument, write +{key}=..."
+
+
+def _valid_keys(cause: BaseException | None) -> list[str]:
+    """The default keys, and those beside the misspelt one, which may come from the user's own files."""
+    defaults = default_config()
+    keys = [*leaves(defaults), *defaults, "experiment"]
+    parent = getattr(cause, "parent_node", None)
+    if isinstance(parent, DictConfig):
+        prefix = str(getattr(cause, "full_key", "")).rpartition(".")[0]
+        if prefix:
+            # The chosen recipe or network may have replaced the default's whole section.
+            keys = [key for key in keys if not key.startswith(f"{prefix.partition('.')[0]}.")]
+            keys += leaves({prefix: cast(Config, OmegaConf.to_container(parent))})
+    return keys

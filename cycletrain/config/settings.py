@@ -1,0 +1,425 @@
+"""The keys of a run's config and the values they may take.
+
+The check follows composition, because Hydra's own schemas let `+misspelt.key=1` through.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+from datetime import timedelta
+from pathlib import Path
+from typing import Annotated, Any, Final, Literal, get_args
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from cycletrain.bugs import find
+from cycletrain.bugs.live import require_live
+from cycletrain.config.defaults import GROUPS
+from cycletrain.config.keys import Config, is_under, leaves
+from cycletrain.config.monitor import DEFAULT_MONITOR, DIRECTIONS, PERCEPTUAL, Direction, Monitor, Perceptual
+from cycletrain.errors import Refusal, nearest, refuse_all
+
+FORMAT_VERSION: Final = 1
+"""Of all that a run stores. `docs/runs.md` describes the format."""
+OWN_KEYS = ("generator", "degenerator", "noise", "critic")
+"""The networks that have a top-level key. All others are under `networks`."""
+NO_HEADER = "An experiment's file needs the line `# @package _global_` at its top."
+
+
+def _number(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+def _absolute(value: object) -> str:
+    if isinstance(value, bool) or not isinstance(value, str | int) or value == "":
+        raise ValueError("should be a path")
+    return str(Path(str(value)).expanduser().absolute())
+
+
+def _has_target(value: object) -> object:
+    if not isinstance(value, Mapping) or not isinstance(value.get("_target_"), str):
+        raise ValueError("should name a class by _target_")
+    return value
+
+
+def _listed(given: object) -> object:
+    return [given] if isinstance(given, str) else given or []
+
+
+def _live_bug(name: str) -> str:
+    require_live(find(name).name)
+    return find(name).name
+
+
+def seconds_of(duration: Any) -> float:
+    """In the forms of Lightning's `max_time`."""
+    try:
+        if isinstance(duration, str) and re.fullmatch(r"\d+(:\d\d){3}", duration):
+            units = "days", "hours", "minutes", "seconds"
+            duration = dict(zip(units, map(int, duration.split(":")), strict=True))
+        seconds = timedelta(**duration).total_seconds()
+    except (TypeError, OverflowError):
+        seconds = 0
+    if seconds <= 0:
+        # YAML reads a bare 1:00:00:00 as a number in base 60, so a number may not be what was typed.
+        raise ValueError("should be a time above zero: 'DD:HH:MM:SS', quoted in a file, or {minutes: 30}")
+    return seconds
+
+
+Scale = Literal[1, 2, 3, 4, 8]
+SCALES: tuple[int, ...] = get_args(Scale)
+Count = Annotated[int, BeforeValidator(_number), Field(ge=1)]
+Number = Annotated[float, BeforeValidator(_number), Field(allow_inf_nan=False)]
+Location = Annotated[str, BeforeValidator(_absolute)]
+Locations = Annotated[list[Location], Field(min_length=1)]
+Target = Annotated[Config, BeforeValidator(_has_target)]
+Duration = Annotated[str | dict[str, float], BeforeValidator(lambda given: seconds_of(given) and given)]
+Decay = Annotated[Number, Field(ge=0, lt=1)]
+_ADAM = {"_target_": "torch.optim.Adam", "_partial_": True}
+_SCHEDULE = {"_target_": "cycletrain.engine.schedule.Schedule", "shape": "linear", "warmup": 0.03}
+
+
+def _defaulting(default: Config) -> BeforeValidator:
+    """A node that names no class has the default one, with its own arguments on top."""
+    return BeforeValidator(
+        lambda node: default | node if isinstance(node, dict) and "_target_" not in node else node
+    )
+
+
+def _with_own_keys(empty: object) -> AfterValidator:
+    """Stored configs have an entry for each of them."""
+    return AfterValidator(lambda given: dict.fromkeys(OWN_KEYS, empty) | given)
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+
+
+class DataSettings(_Section):
+    hr: Location | Locations | None
+    lr: Location | Locations | None
+    dataset: Target | None = None
+    val_dataset: Target | None = None
+    extra_hr: Location | Locations | None = None
+    val_hr: Location | None
+    val_lr: Location | None
+    val_share: Annotated[Number, Field(ge=0, le=0.5)] = 0.0
+    rules: Literal[1, 2] = 1
+    flip: Literal["auto", True, False]
+    invert: bool = False
+    overfit: bool = False
+    memory_gb: Annotated[Number, Field(ge=0)] = 1.0
+    cache_dir: Location | None = None
+    zooms: Literal["auto"] | Annotated[list[Annotated[Number, Field(gt=0, le=1)]], Field(min_length=1)]
+
+
+class CalibrationSettings(_Section):
+    variation: Literal["auto"] | Annotated[Number, Field(ge=0, le=0.5)] = "auto"
+    jpeg: Literal["auto"] | Annotated[Count, Field(le=100)] | None = "auto"
+
+
+class TermSettings(_Section):
+    weight: Annotated[Number, Field(ge=0)] | None = None
+    share: Annotated[Number, Field(ge=0, le=1)] | None = None
+    every: Count = 1
+    of: str = "reconstruction"
+    loss: Target
+
+
+def _weighing_1(term: object) -> object:
+    return {"weight": 1.0} | term if isinstance(term, dict) and term.get("share") is None else term
+
+
+class PerceptualSettings(_Section):
+    metrics: Annotated[list[Perceptual], BeforeValidator(_listed)] = []
+    weights: Location | None = None
+
+
+class OptimSettings(_Section):
+    learning_rate: Annotated[Number, Field(ge=0)] = 1e-3
+    optimizer: Annotated[Target, _defaulting({"_target_": "torch.optim.Adam"})] = _ADAM
+    schedule: Annotated[Target, _defaulting(_SCHEDULE)] = _SCHEDULE
+    ema_decay: Decay | None = None
+
+
+class WandbSettings(_Section):
+    mode: Literal["auto", "online", "offline", "disabled"]
+    project: Annotated[str, Field(pattern=r"^[^/\\#?%:]{1,128}$")]
+    name: str | None = None
+    entity: str | None = None
+    group: str | None = None
+    tags: Annotated[
+        list[Annotated[str, Field(min_length=1, max_length=64)]],
+        BeforeValidator(_listed),
+    ] = []
+    notes: str | None = None
+    log_model: Literal["all", True, False] = False
+
+
+class Settings(_Section):
+    format_version: Literal[1] = FORMAT_VERSION
+    recipe: Target
+    generator: Target
+    degenerator: Target | None = None
+    noise: Target | None = None
+    critic: Target | None = None
+    degradation: Target | None = None
+    calibration: CalibrationSettings | None = None
+    networks: dict[str, Target] = {}
+    freeze: list[str] = []
+    weights: dict[str, Location] = {}
+    losses: Annotated[
+        dict[str, dict[str, Annotated[TermSettings, BeforeValidator(_weighing_1)]]], _with_own_keys({})
+    ] = Field({}, validate_default=True)
+    shares_every: Count = 32
+    optim: Annotated[dict[str, OptimSettings | None], _with_own_keys(None)]
+    metrics: dict[str, Target] = {}
+    perceptual: PerceptualSettings = PerceptualSettings()
+    callbacks: dict[str, Target] = {}
+    loggers: dict[str, Target] = {}
+    max_norm: Annotated[Number, Field(gt=0)] | None
+    ema_decay: Decay | None
+    data: DataSettings
+    scale: Annotated[Scale, BeforeValidator(_number)]
+    color: Literal["luma", "rgb"]
+    steps: Count
+    batch_size: Count
+    patch_size: Count
+    accumulate: Count
+    seed: Annotated[int, BeforeValidator(_number), Field(ge=0, lt=2**32)]
+    precision: Literal["auto", "fp32", "bf16", "fp16"]
+    devices: Count
+    fast: bool = True
+    compile: Literal["auto", True, False] = "auto"
+    log_every: Count
+    gradients_every: Count | None = 500
+    validate_every: Count
+    checkpoint_every: Count
+    monitor: str = DEFAULT_MONITOR
+    monitor_mode: Direction | None = None
+    patience: Count | None = None
+    max_time: Duration | None = None
+    bug: Annotated[str, AfterValidator(_live_bug)] | None = None
+    run_dir: Location
+    resume: Location | None
+    init_from: Location | None
+    trust: bool
+    wandb: WandbSettings
+
+    @property
+    def judge(self) -> Monitor:
+        return Monitor(self.monitor, self.monitor_mode or DIRECTIONS.get(self.monitor, "max"))
+
+    @property
+    def perceptual_metrics(self) -> list[str]:
+        """Those that are listed, and the monitor, unless that is a metric of the user's by the same name."""
+        watched = [name for name in PERCEPTUAL if self.monitor == f"val/{name}" and name not in self.metrics]
+        return [*self.perceptual.metrics, *watched]
+
+    def network(self, name: str) -> Config | None:
+        return getattr(self, name) if name in OWN_KEYS else self.networks.get(name)
+
+    def average_of(self, name: str) -> float | None:
+        optim = self.optim.get(name)
+        return (optim and optim.ema_decay) or (self.ema_decay if name == "generator" else None)
+
+
+def check_settings(config: Config) -> Settings:
+    """Refuse, in one message, every unknown key and impossible value."""
+    refuse_all("The config", list(_misplaced(config)))
+    try:
+        settings = Settings.model_validate(config)
+    except ValidationError as error:
+        refuse_all("The config", _explain(error, config))
+        raise
+    refuse_all("The config", _conflicts(settings))
+    return settings
+
+
+def unknown_keys(config: Config) -> Config:
+    """With their values."""
+    try:
+        Settings.model_validate(config)
+    except ValidationError as error:
+        return dict(
+            _locate(each["loc"], config) for each in error.errors() if each["type"] == "extra_forbidden"
+        )
+    return {}
+
+
+def as_list(folders: str | list[str] | None) -> list[str]:
+    return [folders] if isinstance(folders, str) else folders or []
+
+
+def unknown_key(key: str, valid: list[str]) -> str:
+    return f"Unknown key {key}. The nearest valid key is {nearest(key, valid)}."
+
+
+def _misplaced(config: Config, prefix: str = "") -> Iterator[str]:
+    for key, value in config.items():
+        if "." in str(key):
+            nested = ": {".join(str(key).split(".")) + ": ..." + "}" * str(key).count(".")
+            yield f"{prefix}{key} is one key with a dot in its name. In a file, nest it: `{nested}`."
+        elif key == "experiment" and not prefix:
+            yield f"A file's keys have landed under `experiment`. {NO_HEADER}"
+        elif isinstance(value, dict) and "_target_" not in value:
+            yield from _misplaced(value, f"{prefix}{key}.")
+
+
+def _explain(error: ValidationError, config: Config) -> list[str]:
+    unknown: list[str] = []
+    said: list[str] = []
+    reasons: dict[str, list[str]] = {}
+    found: Config = {}
+    for fault in error.errors():
+        key, value = _locate(fault["loc"], config)
+        if fault["type"] in ("extra_forbidden", "invalid_key"):
+            unknown += leaves({key: value})
+        elif isinstance(refusal := fault.get("ctx", {}).get("error"), Refusal):
+            said.append(str(refusal))
+        elif fault["type"] == "missing":
+            reasons[f"{key}.{fault['loc'][-1]}".lstrip(".")] = []
+        else:
+            found[key] = value
+            reason = fault["msg"].removeprefix("Value error, ")
+            reasons.setdefault(key, []).append(
+                reason[reason.find("should") :] if "should" in reason else reason
+            )
+
+    # A loss term that has no loss is most often a misspelling of one that has.
+    strays = [key.removesuffix(".loss") for key in reasons if key.endswith(".loss") and key not in found]
+    valid = [key for key in leaves(config) if key not in unknown and not key.startswith(tuple(strays))]
+    terms = [key.partition(".loss.")[0] for key in valid if ".loss." in key]
+    if isinstance(optim := config.get("optim"), dict):
+        valid += [f"optim.{name}.{field}" for name in optim for field in OptimSettings.model_fields]
+    problems = [unknown_key(key, [*valid, *Settings.model_fields, "experiment"]) for key in unknown]
+    for key, why in reasons.items():
+        if why:
+            problems.append(
+                f"{key} is {found[key]!r}, but {', or '.join(dict.fromkeys(why))}.{_hint(key, found[key])}"
+            )
+        elif key.endswith(".loss") and terms:
+            problems.append(
+                f"{unknown_key(key.removesuffix('.loss'), terms)} A new term needs a loss._target_."
+            )
+        else:
+            problems.append(f"{key} is missing.")
+    return problems + said
+
+
+def _hint(key: str, value: object) -> str:
+    if value == "None":
+        return " YAML's word for no value is null."
+    if key in GROUPS and isinstance(value, str):
+        return f" To choose a group's file, write `defaults: [{{override /{key}: {value}}}]`."
+    return ""
+
+
+def _locate(location: tuple[int | str, ...], config: Config) -> tuple[str, Any]:
+    """The key and value that an error is about. Its location also names union members, which are no keys."""
+    parts: list[str] = []
+    value: Any = config
+    for part in location:
+        if not isinstance(value, Mapping) or part not in value:
+            break
+        parts.append(str(part))
+        value = value[part]
+    return ".".join(parts), value
+
+
+def _misnamed(settings: Settings) -> list[str]:
+    """A network's name is also that of an attribute, and of a file."""
+    known, problems = [*OWN_KEYS, *settings.networks], []
+    for name in settings.networks:
+        if name in OWN_KEYS:
+            problems.append(f"networks.{name} has a key of its own. Write {name}=... or {name}._target_=...")
+    for key in ("networks", "metrics"):
+        for name in getattr(settings, key):
+            if not name.isidentifier() or name.startswith("_"):
+                problems.append(
+                    f"{key}.{name} needs a name of letters, digits and underscores, from a letter on."
+                )
+    for key in ("optim", "losses"):
+        for name in getattr(settings, key).keys() - set(known):
+            problems.append(unknown_key(f"{key}.{name}", [f"{key}.{each}" for each in known]))
+    return problems
+
+
+def _unsteerable(settings: Settings) -> list[str]:
+    """Whether the run really logs its monitor is known only once it has been built."""
+    name, known = settings.monitor, [*DIRECTIONS, *(f"val/{each}" for each in settings.metrics)]
+    if name in DIRECTIONS or (settings.monitor_mode and name.startswith("val/")):
+        return []
+    advice = "add monitor_mode=min or monitor_mode=max"
+    if is_under(name, known):
+        return [f"monitor is {name}, which has no known direction: {advice}."]
+    if not name.startswith(("val/", "train/")):
+        advice = f"write monitor=val/{name}" + f", and {advice}" * (not settings.monitor_mode)
+    elif settings.monitor_mode:
+        advice = "give its name"
+    return [
+        f"monitor is {name}, which is no known validation metric. The nearest is {nearest(name, known)}. "
+        f"For a val/ metric that your recipe logs, {advice}."
+    ]
+
+
+def _unweighable(key: str, terms: Mapping[str, TermSettings]) -> Iterator[str]:
+    for name, term in terms.items():
+        if term.weight is None and term.share is None:
+            yield f"{key}.{name} needs a weight or a share."
+        elif term.weight is not None and term.share is not None:
+            yield f"{key}.{name} has both a weight and a share, which takes a weight's place. Give one."
+    shared = sum(term.share or 0 for term in terms.values())
+    weighted = [name for name, term in terms.items() if term.weight and term.share is None]
+    if weighted and shared > 1 - 1e-6:
+        yield (
+            f"The shares under {key} add up to {shared:g}, which leaves nothing for {', '.join(weighted)}. "
+            "Lower them, or give every term a share, or set the others' weights to 0."
+        )
+    # Thirds may be written as 0.33.
+    elif shared and not weighted and abs(shared - 1) > 0.011:
+        yield (
+            f"The shares under {key} add up to {shared:g}, not to 1. If it is less, give a term a weight "
+            "instead, and it takes the rest."
+        )
+
+
+def _conflicts(settings: Settings) -> list[str]:
+    data, problems = settings.data, [*_misnamed(settings), *_unsteerable(settings)]
+    for name, terms in settings.losses.items():
+        problems += _unweighable(f"losses.{name}", terms)
+    for name in settings.metrics.keys() & settings.perceptual.metrics:
+        problems.append(f"metrics.{name} needs another name, because perceptual.metrics has {name} too.")
+    if settings.perceptual.weights and not settings.perceptual_metrics:
+        problems.append("perceptual.weights is set, but no metric uses it. Add perceptual.metrics=[lpips].")
+    if settings.ema_decay and settings.ema_decay != settings.average_of("generator"):
+        problems.append("ema_decay and optim.generator.ema_decay are the same setting. Give one of them.")
+    for key in ("hr", "lr", "extra_hr", "invert", "overfit") if data.dataset else ():
+        if getattr(data, key):
+            problems.append(f"data.{key} is for folders, but data.dataset makes the training data.")
+    if data.dataset and (settings.degradation or data.flip is True or data.zooms not in ("auto", [1])):
+        problems.append("degradation, data.flip and data.zooms are for folders. Do that in data.dataset.")
+    if data.val_dataset and data.val_hr:
+        problems.append("data.val_dataset and data.val_hr both name the validation images. Give one of them.")
+    if settings.batch_size % settings.accumulate:
+        problems.append(
+            f"accumulate is {settings.accumulate}, but must divide batch_size ({settings.batch_size}), "
+            "which is the whole batch."
+        )
+    elif settings.batch_size % (settings.devices * settings.accumulate):
+        problems.append(
+            f"devices is {settings.devices} and accumulate is {settings.accumulate}, but their product must "
+            f"divide batch_size ({settings.batch_size}), which is the total over all devices."
+        )
+    if data.lr and not data.hr:
+        problems.append("data.lr is set, but data.hr is not. Name the HR folder that it pairs with.")
+    if data.lr and settings.degradation:
+        problems.append("degradation makes LR from HR, but data.lr supplies it. Give one of them.")
+    if settings.compile is True and not settings.fast:
+        problems.append("compile is true, but fast is false, which turns compiling off too.")
+    if settings.bug and (settings.compile is True or settings.devices > 1):
+        problems.append("A bug goes into the plain step of one process. Drop compile=true and devices.")
+    if data.val_lr and not data.val_hr:
+        problems.append("data.val_lr is set, but data.val_hr is not. Name the HR folder that it pairs with.")
+    return problems

@@ -1,0 +1,134 @@
+"""Building what a config names by `_target_`, and deciding whether a saved file may name it."""
+
+import inspect
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import torch
+from hydra.utils import instantiate
+
+from cycletrain import losses, networks, recipes
+from cycletrain.config.keys import Config
+from cycletrain.data import degradations
+from cycletrain.errors import Refusal, cause_of, nearest
+
+# Exact names, not a prefix: `cycletrain.config.targets.sys.exit` starts with ours too.
+OWN_NETWORKS = frozenset(f"cycletrain.networks.{name}" for name in networks.__all__)
+_HARMLESS = OWN_NETWORKS | {
+    *(f"cycletrain.losses.{name}" for name in losses.__all__),
+    *(f"cycletrain.recipes.{name}" for name in recipes.__all__),
+    *(f"cycletrain.data.degradations.{name}" for name in degradations.__all__),
+    *(f"torch.nn.{name}" for name in dir(torch.nn) if name.endswith("Loss")),
+    *(f"torch.nn.functional.{name}" for name in dir(torch.nn.functional) if name.endswith("_loss")),
+    "cycletrain.engine.muon.Muon",
+    "cycletrain.engine.schedule.Schedule",
+    *(
+        f"torch.optim.{name}"
+        for name, value in vars(torch.optim).items()
+        if isinstance(value, type) and issubclass(value, torch.optim.Optimizer)
+    ),
+}
+
+
+def needs_trust(config: object) -> bool:
+    return any(_foreign(config))
+
+
+def require_trust(config: object, source: Path, remedy: str) -> None:
+    """Refuse a saved config that could run code other than ours."""
+    foreign = list(dict.fromkeys(_foreign(config)))
+    if foreign:
+        raise Refusal(
+            f"{source} names {', '.join(foreign)}, which cycletrain does not ship, and building it runs "
+            f"that code. If you trust the file, add {remedy}."
+        )
+
+
+def build(node: Config, key: str, **extra: Any) -> Any:
+    """Hydra's `instantiate`, with errors that name the config key."""
+    target = locate(node, key)
+    _refuse_unknown_arguments(node, key, target)
+    try:
+        return instantiate(node, _convert_="all", **extra)
+    except Exception as error:
+        raise Refusal(f"{key} ({node['_target_']}) cannot be built: {error.__cause__ or error}") from error
+
+
+def build_callable(node: Config, key: str) -> Callable[..., Any]:
+    """A function that cannot be called with the node's arguments alone is the thing itself, not its maker."""
+    target, extra = locate(node, key), {}
+    if inspect.isroutine(target):
+        try:
+            inspect.signature(target).bind(**{name: node[name] for name in node if not name.startswith("_")})
+        except (TypeError, ValueError):
+            extra["_partial_"] = True
+    made = build(node, key, **extra)
+    if not callable(made):
+        raise Refusal(f"{key} must be callable, but is {type(made).__name__}.")
+    return made
+
+
+def locate(node: Config, key: str) -> Any:
+    # An installed command does not look in the current folder as `python script.py` would. It goes last,
+    # and only for a user's own class, so that files lying there cannot stand in for a library.
+    if needs_trust(node) and str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    name = node["_target_"]
+    try:
+        return _resolve(name)
+    except Exception as error:
+        hint = "Its module must be installed, on PYTHONPATH or in the current folder."
+        if name.startswith(("cycletrain.", "torch.optim.")):
+            hint = f"The nearest valid name is {nearest(name, _HARMLESS)}."
+        cause = cause_of(error)
+        raise Refusal(f"{key}._target_ is {name}, which cannot be imported ({cause}). {hint}") from error
+
+
+def _resolve(name: str) -> Any:
+    """Not `pkgutil.resolve_name`, which reports a submodule's failed import as a missing attribute."""
+    first, *rest = name.split(".")
+    found = import_module(first)
+    for part in rest:
+        is_submodule = hasattr(found, "__path__") and not hasattr(found, part)
+        found = import_module(f"{found.__name__}.{part}") if is_submodule else getattr(found, part)
+    return found
+
+
+def _foreign(config: object) -> Iterator[str]:
+    if isinstance(config, Mapping):
+        for key, value in config.items():
+            if key == "_target_" and not (isinstance(value, str) and value in _HARMLESS):
+                yield repr(value)
+            else:
+                yield from _foreign(value)
+    elif isinstance(config, list | tuple):
+        for item in config:
+            yield from _foreign(item)
+    elif isinstance(config, str) and "${" in config:
+        # We save configs resolved. An interpolation can read the environment, or make a node with a target.
+        yield repr(config)
+
+
+def _refuse_unknown_arguments(node: Config, key: str, target: Any) -> None:
+    try:
+        parameters = inspect.signature(target).parameters
+    except (TypeError, ValueError):
+        return
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return
+    for name in map(str, node):
+        if name not in parameters and name not in (
+            "_target_",
+            "_partial_",
+            "_args_",
+            "_convert_",
+            "_recursive_",
+        ):
+            hint = f"The nearest valid key is {key}.{nearest(name, parameters)}. " if parameters else ""
+            raise Refusal(
+                f"Unknown key {key}.{name}: {node['_target_']} takes no such argument. "
+                f"{hint}To drop the key, pass '~{key}.{name}'."
+            )
