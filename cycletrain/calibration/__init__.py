@@ -1,0 +1,1 @@
+"""Measuring a camera from its pictures: alignment, blur, noise and compression."""
