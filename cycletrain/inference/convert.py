@@ -1,0 +1,146 @@
+"""Resizing a file or a folder tree into another, without ever writing over an input."""
+
+import logging
+import os
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from tqdm import tqdm
+
+from cycletrain.errors import Refusal
+from cycletrain.evaluation.resizer import Resizer
+from cycletrain.files import replacing
+from cycletrain.images.listing import FORMATS, Listing, list_folder
+from cycletrain.images.read import dark_warning, read_picture
+from cycletrain.images.write import WRITTEN_SUFFIXES, encode, require_room, was_written_here
+
+logger = logging.getLogger(__name__)
+
+MOST_OUTPUT_PIXELS = 1_000_000_000
+
+
+def convert_files(resizer: Resizer, source: Path, target: Path, tile: int | None) -> list[str]:
+    """The problems of a folder's files, each of which is logged as it is met. A lone file's is raised."""
+    if not source.exists():
+        raise Refusal(f"{source} does not exist.")
+    tree = source.is_dir()
+    jobs, problems = _plan_tree(source, target) if tree else (_plan_file(source, target), [])
+    for problem in problems:
+        logger.warning("%s", problem)
+    written = 0
+    form = "{desc} {percentage:3.0f}% |{bar}| {elapsed}, {remaining} to go"
+    with tqdm(total=len(jobs), bar_format=form, dynamic_ncols=True, mininterval=0.5) as bar:
+        for done, (path, output) in enumerate(jobs.items()):
+            bar.set_description_str(f"{done + 1}/{len(jobs)}", refresh=False)
+            try:
+                _convert(resizer, path, output, tile, lambda share: bar.update(share * 0.9))
+                written += 1
+            except Refusal as refusal:
+                if not tree:
+                    raise
+                problems.append(str(refusal))
+                logger.warning("%s", refusal)
+            bar.update(done + 1 - bar.n)
+    where = target if tree else jobs[source]
+    failed = f"; {len(problems)} failed" if problems else ""
+    logger.info("Wrote %d image%s to %s%s.", written, "s" * (written != 1), where, failed)
+    return problems
+
+
+def _convert(
+    resizer: Resizer, path: Path, output: Path, tile: int | None, advance: Callable[[float], object]
+) -> None:
+    picture = read_picture(path)
+    if picture.unread:
+        raise Refusal(
+            f"{path} has {picture.unread}, but only one frame of grey or RGB, with alpha, can be resized. "
+            "Save them as files of their own."
+        )
+    if picture.samples.itemsize == 2 and 0 < (peak := int(picture.colour.max())) < 2**12:
+        logger.warning("%s", dark_warning(str(path), peak))
+    require_room(picture, output)
+    height, width = picture.samples.shape[:2]
+    if resizer.enlarges and height * width * resizer.scale**2 > MOST_OUTPUT_PIXELS:
+        raise Refusal(
+            f"{path} is {width}x{height}, but a result may have {MOST_OUTPUT_PIXELS // 10**6} megapixels."
+        )
+    try:
+        # Seeded by the name, so that an image gets the same noise whatever else is in the folder.
+        samples = resizer(
+            picture.samples, tile=tile, seed=zlib.crc32(os.fsencode(path.stem)), advance=advance
+        )
+        content = encode(replace(picture, samples=samples), output)
+        output.parent.mkdir(parents=True, exist_ok=True)
+    except (Refusal, MemoryError, OSError) as error:
+        raise Refusal(f"{path} cannot be resized: {str(error).rstrip('.') or 'out of memory'}.") from error
+    with replacing(output) as file:
+        file.write(content)
+
+
+def _plan_file(source: Path, target: Path) -> dict[Path, Path]:
+    is_named = bool(target.suffix) and not target.is_dir()
+    if not is_named:
+        target /= f"{source.stem}.png"
+    if target.suffix.lower() not in WRITTEN_SUFFIXES:
+        raise Refusal(f"{target} must be a folder, or end in one of {', '.join(WRITTEN_SUFFIXES)}.")
+    if target.exists() and target.samefile(source):
+        raise Refusal(f"{target} is the input, and inputs are never overwritten. Name another output.")
+    if not is_named and target.is_file() and not was_written_here(target):
+        raise Refusal(f"{target} exists, and is no earlier result. To replace it, name it as the output.")
+    return {source: target}
+
+
+def _plan_tree(source: Path, target: Path) -> tuple[dict[Path, Path], list[str]]:
+    if target.exists() and target.samefile(source):
+        raise Refusal(f"{target} is the input, and inputs are never overwritten. Name another folder.")
+    if not target.is_dir() and (target.exists() or target.suffix.lower() in WRITTEN_SUFFIXES):
+        raise Refusal(f"{source} is a folder, so the output must be one too, but {target} is a file's name.")
+    problems: list[str] = []
+    listings = dict(_walk(source, {target.resolve()}, problems))
+    inputs = {
+        _identity(path) for each in listings.values() for paths in each.images.values() for path in paths
+    }
+    if not inputs:
+        raise Refusal(problems[0] if problems else f"{source} holds no {FORMATS} images.")
+    if others := [path.name for listing in listings.values() for path in listing.others]:
+        logger.info("Passing over %d files of other kinds, such as %s.", len(others), others[0])
+
+    # An output folder inside the input may hold the user's own pictures as well as our earlier results.
+    nested = target.resolve().is_relative_to(source.resolve())
+    jobs = {}
+    for folder, listing in listings.items():
+        problems += listing.clashes()
+        for path, *namesakes in listing.images.values():
+            output = target / folder.relative_to(source) / f"{path.stem}.png"
+            if output.is_file() and (
+                _identity(output) in inputs or (nested and not was_written_here(output))
+            ):
+                problems.append(f"{path} was left out: its result would overwrite the input {output}.")
+            elif not namesakes:
+                jobs[path] = output
+    return jobs, problems
+
+
+def _walk(folder: Path, closed: set[Path], problems: list[str]) -> Iterator[tuple[Path, Listing]]:
+    """Links are followed, but not into `closed` or back up the tree."""
+    try:
+        listing = list_folder(folder)
+    except Refusal as refusal:
+        problems.append(str(refusal))
+        return
+    yield folder, listing
+    closed = closed | {folder.resolve()}
+    for inner in listing.folders:
+        if inner.resolve() not in closed:
+            yield from _walk(inner, closed, problems)
+
+
+def _identity(path: Path) -> object:
+    """The same for a file under any of its names."""
+    try:
+        status = path.stat()
+    except OSError:
+        return path
+    return status.st_dev, status.st_ino

@@ -1,0 +1,1 @@
+"""The self-contained HTML pages: a run's report, and the comparison of several."""

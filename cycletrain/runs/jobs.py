@@ -1,0 +1,62 @@
+"""What a sweep's folder records of each job. The jobs write it, from whichever process or machine."""
+
+import zlib
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ValidationError
+
+from cycletrain.files import replacing
+from cycletrain.runs.folder import RunFolder
+
+JOBS = ".jobs"
+
+
+class JobRecord(BaseModel):
+    number: int
+    words: list[str]
+    """The overrides that make it this job and no other."""
+    swept: list[str]
+    """Those of them in which the sweep's jobs differ."""
+    folder: str
+    """From the sweep's."""
+    launch: str
+    """Tells this launch's results from an earlier one's."""
+    state: Literal["started", "finished", "skipped", "refused", "crashed"] = "started"
+    said: str = ""
+    """Its scores, or why it failed."""
+    monitor: str = ""
+    mode: Literal["min", "max"] = "max"
+    value: float | None = None
+    digest: str = ""
+    """Of its config and its summary when it finished."""
+
+    @property
+    def failed(self) -> bool:
+        return self.state in ("refused", "crashed")
+
+    @property
+    def title(self) -> str:
+        return f"Job {self.number}" + (f" ({' '.join(self.swept)})" if self.swept else "")
+
+    @property
+    def cause(self) -> str:
+        return self.said.partition("\nTraceback")[0]
+
+    def path(self, sweep: Path) -> Path:
+        """A sweeper that adapts may give a number other values when it is launched again."""
+        return sweep / JOBS / f"{self.number}-{zlib.crc32(ascii(self.words).encode()):08x}.json"
+
+    def write(self, sweep: Path) -> None:
+        RunFolder(sweep / JOBS).make()
+        with replacing(self.path(sweep)) as file:
+            file.write(self.model_dump_json(indent=2).encode() + b"\n")
+
+
+def read_jobs(sweep: Path) -> list[JobRecord]:
+    jobs = []
+    for path in sweep.glob(f"{JOBS}/*-*.json"):
+        with suppress(OSError, ValidationError):
+            jobs.append(JobRecord.model_validate_json(path.read_bytes()))
+    return sorted(jobs, key=lambda job: job.number)

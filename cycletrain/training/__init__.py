@@ -1,0 +1,1 @@
+"""A run, from its request to its finished folder. `loop.py` has the order of a step."""

@@ -1,0 +1,200 @@
+"""From the `data` settings to training batches and validation images."""
+
+import hashlib
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from cycletrain.calibration.record import Calibration
+from cycletrain.config.settings import Settings
+from cycletrain.config.targets import build
+from cycletrain.data.batches import BatchSource, Degradation, Pair
+from cycletrain.data.draws import Draws
+from cycletrain.data.items import ItemBatches, load_item
+from cycletrain.data.source import Source
+from cycletrain.errors import Refusal, refuse_all
+from cycletrain.evaluation.linear import linear_scores, sums_of
+from cycletrain.evaluation.pairs import Pairs
+from cycletrain.evaluation.protocol import Score, at_8_bits, size_problems
+from cycletrain.images.arrays import ImagePair
+from cycletrain.images.pixels import to_pixels, to_tensor
+from cycletrain.recipes import Recipe
+from cycletrain.training.build import own_data
+from cycletrain.training.build.calibration import aligned, begin_from, calibrate
+from cycletrain.training.build.held_out import held_out_places
+from cycletrain.training.build.hooks import written
+from cycletrain.training.build.samplers import make_batches
+from cycletrain.training.build.sources import UNRELATED, Sources, read_sources, read_validation
+from cycletrain.training.build.start import Start
+
+logger = logging.getLogger(__name__)
+
+_MOST_FOR_LINEAR = 32
+
+
+@dataclass(frozen=True)
+class Data:
+    batches: BatchSource
+    validation: Pairs
+    validation_batches: Callable[[], Iterable[Any]]
+    """For a `validation_step`: each image or item as a batch of one."""
+    learned_validation: bool
+    """There is no real LR to validate on, so the run's own degenerator is to make it."""
+    description: str
+    digest: str
+    """Of the training images' names and sizes. Not of their pixels, which a new JPEG decoder may change."""
+    calibration: Calibration | None = None
+    linear: Callable[[Pairs], list[Score]] | None = None
+    """Scores the linear filter on the validation pairs, if they are real."""
+
+
+def load_data(start: Start, recipe: Recipe, device: torch.device, places: range) -> Data:
+    """`places` are this rank's slice of each batch."""
+    settings = start.settings
+    if settings.data.dataset:
+        data = _from_dataset(settings, recipe, device, places)
+    else:
+        data = _from_folders(start, recipe, device, places)
+    if node := settings.data.val_dataset:
+        dataset = own_data.build_dataset(node, "data.val_dataset")
+        data = _validating_on(data, settings, device, "data.val_dataset", dataset, range(len(dataset)))
+    return data if "generator" in recipe.network_setups else replace(data, validation=Pairs())
+
+
+def _from_dataset(settings: Settings, recipe: Recipe, device: torch.device, places: range) -> Data:
+    assert settings.data.dataset is not None
+    if recipe.data_kind in ("few_pairs", "unpaired"):
+        raise Refusal("This recipe crops folders with a margin of its own, so it takes no data.dataset.")
+    if settings.calibration:
+        raise Refusal("calibration is set, but this recipe would not use it. Choose recipe=few_pairs.")
+    key, chosen = "data.dataset", settings.data
+    dataset = own_data.build_dataset(settings.data.dataset, key)
+    # Unrelated images, and items that only the recipe understands, give our scores nothing to compare.
+    scorable = recipe.data_kind == "pairs" and own_data.is_pair(load_item(dataset, 0))
+    holding = not (chosen.val_hr or chosen.val_dataset) and (
+        scorable or written([recipe], ["validation_step"])
+    )
+    held = held_out_places(len(dataset), len(dataset)) if holding else []
+    indices = [index for index in range(len(dataset)) if index not in held] or held
+    sizes: dict[str, Any] = {
+        "seed": settings.seed,
+        "batch_size": settings.batch_size,
+        "places": places,
+        "device": device,
+    }
+    batches = ItemBatches(dataset, indices, partial(own_data.as_batch, settings, key), **sizes)
+    batches.seek(0)
+    data = Data(
+        batches, Pairs(), tuple, False, f"{len(indices)} items", f"{len(indices)} of {len(dataset)} items"
+    )
+    if chosen.val_hr:
+        pairs = _scored(read_validation(settings), settings.scale, bicubic=not chosen.val_lr)
+        return replace(data, validation=pairs, validation_batches=partial(_whole, pairs, settings, device))
+    data = _validating_on(data, settings, device, key, dataset, held)
+    return data if scorable else replace(data, validation=Pairs())
+
+
+def _validating_on(
+    data: Data, settings: Settings, device: torch.device, key: str, dataset: Any, indices: Sequence[int]
+) -> Data:
+    pairs = own_data.validation_pairs(settings, key, dataset, indices)
+    refuse_all(key, size_problems(pairs, settings.scale))
+    items = partial(own_data.single_items, settings, key, dataset, indices, device)
+    return replace(data, validation=Pairs.of(pairs), validation_batches=items)
+
+
+def _scored(
+    sources: list[Source],
+    scale: int,
+    *,
+    bicubic: bool,
+    degrade: Callable[[ImagePair, int], ImagePair] = lambda pair, place: pair,
+) -> Pairs:
+    return Pairs(
+        sources, lambda each, place: degrade(at_8_bits(each.pair(scale), scale, bicubic=bicubic), place)
+    )
+
+
+def _whole(pairs: Pairs, settings: Settings, device: torch.device) -> Iterator[Pair]:
+    for pair in pairs:
+        yield Pair(*(to_tensor(image, settings.color).to(device) for image in (pair.lr, pair.hr)))
+
+
+def _from_folders(start: Start, recipe: Recipe, device: torch.device, places: range) -> Data:
+    settings = start.settings
+    sources = read_sources(settings, recipe.data_kind)
+    degradation = _degradation(settings, device)
+    validation = _scored(sources.validation, settings.scale, bicubic=not sources.real_validation)
+    if degradation is not None and not sources.real_validation:
+        degrade = partial(_degraded, degradation=degradation, device=device)
+        validation = _scored(sources.validation, settings.scale, bicubic=True, degrade=degrade)
+    learned = (
+        recipe.data_kind in UNRELATED
+        and not sources.real_validation
+        and "degenerator" in recipe.network_setups
+    )
+    learned &= settings.data.lr is not None or settings.scale == 1
+    if learned:
+        logger.warning(
+            "Without data.val_hr and data.val_lr, validation scores LR that the run's own degenerator makes. "
+            "That shows the generator's progress, and not whether the degenerator is right."
+        )
+
+    if calibration := calibrate(start, sources):
+        begin_from(calibration, recipe, start)
+    used = aligned(sources, calibration, settings.patch_size)
+    batches = make_batches(settings, used, recipe, degradation, device, places)
+    whole, digest = partial(_whole, validation, settings, device), _digest(settings, sources)
+    # As they were shot, not as we aligned them.
+    names = {each.name for each in used.hr} if settings.data.lr and recipe.data_kind not in UNRELATED else ()
+    paired = [each for each in sources.hr if each.name in names]
+    linear = partial(_score_linear, paired, settings.scale) if sources.real_validation else None
+    return Data(batches, validation, whole, learned, _describe(used), digest, calibration, linear)
+
+
+def _score_linear(paired: list[Source], scale: int, validation: Pairs) -> list[Score]:
+    chosen = paired[:: len(paired) // _MOST_FOR_LINEAR + 1]
+    return linear_scores(validation, [sums_of(each.pair(scale), scale) for each in chosen], scale)
+
+
+def _degradation(settings: Settings, device: torch.device) -> Degradation | None:
+    if settings.degradation is None:
+        return None
+    degradation = build(settings.degradation, "degradation")
+    hr = torch.full((1, 3, *[settings.patch_size * settings.scale] * 2), 0.5, device=device)
+    task = (
+        f"degradation must turn HR of shape {tuple(hr.shape)} into LR of {settings.patch_size} pixels a side"
+    )
+    try:
+        found = tuple(degradation.to(device)(hr, Draws(0, 0, torch.arange(1, device=device))).shape)
+    except Exception as error:
+        raise Refusal(f"{task}, but raised {error!r}.") from error
+    if found != (1, 3, settings.patch_size, settings.patch_size):
+        raise Refusal(f"{task}, but returned {found}.")
+    return degradation
+
+
+def _degraded(pair: ImagePair, place: int, degradation: Degradation, device: torch.device) -> ImagePair:
+    """The same LR whatever the run's seed, so that runs can be compared."""
+    draws = Draws(0, 0, torch.tensor([place], device=device)).within("validation")
+    with torch.no_grad():
+        return replace(pair, lr=to_pixels(degradation(to_tensor(pair.hr, "rgb").to(device), draws)))
+
+
+def _describe(sources: Sources) -> str:
+    counts = {"extra HR": len(sources.extra_hr), "unrelated LR": len(sources.unpaired_lr)}
+    return " and ".join([f"{len(sources.hr)} images", *(f"{n} {kind}" for kind, n in counts.items() if n)])
+
+
+def _digest(settings: Settings, sources: Sources) -> str:
+    listing = [
+        settings.data.lr is None,
+        *((image.name, *image.size) for image in sources.hr),
+        *(("extra", image.name, *image.size) for image in sources.extra_hr),
+        *(("lr", image.name, *image.size) for image in sources.unpaired_lr),
+    ]
+    return hashlib.sha256(repr(listing).encode()).hexdigest()

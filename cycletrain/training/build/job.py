@@ -1,0 +1,78 @@
+"""What every rank builds for a run, and how the leader tells the others which run that is."""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from lightning.pytorch import Callback
+
+from cycletrain.config.settings import Settings
+from cycletrain.distributed.cluster import Cluster, SharedRefusal
+from cycletrain.engine.device import free_device_memory
+from cycletrain.errors import Refusal
+from cycletrain.recipes import Recipe
+from cycletrain.runs.loading import load_plain
+from cycletrain.training.build.data import Data, load_data
+from cycletrain.training.build.hardware import Hardware
+from cycletrain.training.build.plugins import make_callbacks
+from cycletrain.training.build.recipe import assemble_recipe
+from cycletrain.training.build.start import Start
+
+
+@dataclass(frozen=True)
+class Job:
+    start: Start
+    cluster: Cluster
+    hardware: Hardware
+    recipe: Recipe
+    data: Data
+    callbacks: list[Callback]
+
+
+def prepare(start: Start, cluster: Cluster) -> Job:
+    settings = start.settings
+    free_device_memory()
+    with cluster.together():
+        places = cluster.places(settings.batch_size)
+        hardware = Hardware(settings.precision)
+        recipe = assemble_recipe(start, places)
+        callbacks = make_callbacks(settings, recipe)
+        data = load_data(start, recipe, hardware.device, places)
+    if len(set(cluster.gather(data.digest))) > 1:
+        raise SharedRefusal("The training folders do not hold the same images on every machine.")
+    return Job(start, cluster, hardware, recipe, data, callbacks)
+
+
+def send(cluster: Cluster, start: Start) -> None:
+    """With the checkpoint, so that only the leader needs the run folder."""
+    if cluster.size > 1:
+        buffer = io.BytesIO()
+        torch.save((start.settings.model_dump(), start.checkpoint), buffer)
+        cluster.share(buffer.getvalue())
+
+
+def receive(cluster: Cluster) -> Start | int:
+    """A run to join, or the status to exit with."""
+    content = cluster.share()
+    if content.isdigit():
+        return int(content)
+    config, checkpoint = load_plain(io.BytesIO(content), "the leader's message")
+    return Start(Settings.model_validate(config), checkpoint=checkpoint, leads=False)
+
+
+@contextmanager
+def explaining_memory(settings: Settings) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        on_gpu = isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)
+        if not (on_gpu or isinstance(error, MemoryError) or "can't allocate memory" in str(error)):
+            raise
+        raise Refusal(
+            f"The {'GPU' if on_gpu else 'machine'} has run out of memory. Raise accumulate (now "
+            f"{settings.accumulate}), which trains the same model and may change on resume. Or lower "
+            f"batch_size ({settings.batch_size}), patch_size ({settings.patch_size}), or the networks' width "
+            "and depth. If it happened in validation, give data.val_hr smaller images."
+        ) from error

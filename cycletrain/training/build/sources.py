@@ -1,0 +1,205 @@
+"""Which images a run reads, and which of them it holds out."""
+
+import logging
+from collections import Counter
+from dataclasses import dataclass
+from itertools import chain, zip_longest
+from pathlib import Path
+
+from cycletrain.config.settings import Settings, as_list
+from cycletrain.data import checks, demo
+from cycletrain.data.folders import find_images
+from cycletrain.data.locations import Side
+from cycletrain.data.source import Source, decoded
+from cycletrain.data.survey import Survey, default_cache_dir, survey
+from cycletrain.errors import Refusal, refuse_all
+from cycletrain.evaluation.protocol import size_problems
+from cycletrain.images.arrays import ImagePair
+from cycletrain.training.build.held_out import hold_out
+
+logger = logging.getLogger(__name__)
+
+UNRELATED = ("unpaired", "domains")
+"""The kinds of data in which LR and HR show different scenes."""
+_LEAST_SCORED = 8
+_BYTES_PER_PIXEL = 3
+_SHARE_UNRELATED = 0.6
+
+
+@dataclass(frozen=True)
+class Sources:
+    hr: list[Source]
+    """With their LR partners, if the data has pairs."""
+    extra_hr: list[Source]
+    unpaired_lr: list[Source]
+    validation: list[Source]
+    real_validation: bool
+    """Whether the validation LR was supplied. If not, it is bicubic so far."""
+    too_large: bool
+    """For memory. No training image is held decoded then."""
+    corrections: str = ""
+    """What has been done to the pairs since they were read, by which a cache knows them."""
+
+
+def read_sources(settings: Settings, kind: str) -> Sources:
+    """`kind` is the recipe's `data_kind`."""
+    refuse_all("The config", _conflicts(settings, kind))
+    data, scale = settings.data, settings.scale
+    problems: list[str] = []
+
+    partners, unrelated = (None, data.lr) if kind in UNRELATED else (data.lr, None)
+    hr = _find(settings, data.hr, partners, scale, problems)
+    extra_hr = _find(settings, data.extra_hr, None, 1, problems)
+    unpaired_lr = _find(settings, unrelated, None, 1, problems, "lr")
+    validation = _find(settings, data.val_hr, data.val_lr, scale, problems)
+    problems += size_problems(validation, scale)
+    if hr and not problems and all(min(each.size) // scale < settings.patch_size for each in hr):
+        _large_enough(hr, scale, settings, "image")  # It refuses, before anything is decoded.
+    groups = [hr, extra_hr, unpaired_lr]
+    facts = _checked(settings, [*groups, validation], problems)
+    if partners:
+        _require_related(settings, hr, facts)
+
+    zooms = 1 if data.zooms == "auto" else sum(factor**2 for factor in data.zooms)
+    too_large = (
+        bool(data.hr) and _BYTES_PER_PIXEL * zooms * sum(map(pixel_count, groups)) > data.memory_gb * 1e9
+    )
+    hr, extra_hr, unpaired_lr = groups if too_large else (decoded(group, problems) for group in groups)
+    refuse_all("The data", problems)
+    if not data.hr:
+        pairs, held = (demo.demo_pairs(names, scale) for names in (demo.TRAINING, demo.HELD_OUT))
+        hr = [Source.holding(pair.name, pair.hr) for pair in pairs]
+        validation = validation or [Source.holding(pair.name, pair.hr, pair.lr) for pair in held]
+        if kind in UNRELATED:
+            hr, unpaired_lr = hr[::2], [Source.holding(pair.name, pair.lr) for pair in pairs[1::2]]
+
+    hr = _large_enough(hr, scale, settings, "image")
+    extra_hr = _large_enough(extra_hr, scale, settings, "extra image")
+    unpaired_lr = _large_enough(unpaired_lr, 1, settings, "LR image")
+    if data.overfit:
+        pair = _middle(hr[0].pair(scale), max(settings.patch_size, _LEAST_SCORED), scale)
+        hr = [Source.holding(pair.name, pair.hr, pair.lr if partners else None)]
+        validation = [Source.holding(pair.name, pair.hr, pair.lr)]
+        return Sources(hr, extra_hr, unpaired_lr, validation, partners is not None, too_large)
+    if not validation and not data.val_dataset:
+        hr, extra_hr, validation = hold_out(hr, extra_hr, settings, facts, precious=kind == "few_pairs")
+    # Where images are few, one part of a file is trained on and another held out.
+    split = set() if data.val_hr else {each.files for each in hr}
+    whole = [each for each in validation if each.files not in split]
+    checks.warn(checks.leak_warnings(checks.leaks(hr + extra_hr, whole, facts)))
+    real_validation = bool(data.val_dataset or (data.val_lr if data.val_hr else partners))
+    if partners and not real_validation:
+        logger.warning("data.lr is set but data.val_lr is not, so validation scores bicubic LR, not yours.")
+    return Sources(hr, extra_hr, unpaired_lr, validation, real_validation, too_large)
+
+
+def read_validation(settings: Settings) -> list[Source]:
+    """For a run that trains on no files."""
+    problems: list[str] = []
+    sources = _find(settings, settings.data.val_hr, settings.data.val_lr, settings.scale, problems)
+    _checked(settings, [sources], problems + size_problems(sources, settings.scale))
+    return sources
+
+
+def cache_dir(settings: Settings) -> Path:
+    return Path(settings.data.cache_dir) if settings.data.cache_dir else default_cache_dir()
+
+
+def _find(
+    settings: Settings,
+    places: str | list[str] | None,
+    partners: str | list[str] | None,
+    unit: int,
+    problems: list[str],
+    side: Side = "hr",
+) -> list[Source]:
+    return [
+        source
+        for place, lr in zip_longest(as_list(places), as_list(partners))
+        for source in find_images(
+            Path(place), Path(lr) if lr else None, unit, problems, side, settings.data.rules
+        )
+    ]
+
+
+def _checked(settings: Settings, groups: list[list[Source]], problems: list[str]) -> Survey:
+    facts = survey(chain(*groups), problems, cache_dir(settings))
+    refuse_all("The data", list(dict.fromkeys(problems)))
+    checks.warn(checks.doubts(groups, facts))
+    return facts
+
+
+def _require_related(settings: Settings, pairs: list[Source], facts: Survey) -> None:
+    """Where whole folders of a list do not match, the list is in another order."""
+    if settings.data.rules < 2 or settings.scale == 1 or len(as_list(settings.data.lr)) < 2:
+        return
+    wrong = Counter(each.origin for each in checks.mismatches(pairs, facts))
+    for origin, count in Counter(each.origin for each in pairs).items():
+        if count > 1 and wrong[origin] >= _SHARE_UNRELATED * count:
+            hr, lr = origin.split("\0")
+            raise Refusal(
+                f"{wrong[origin]} of the {count} pairs of {hr} and {lr} show different scenes. data.lr must "
+                "name its folders in the same order as data.hr."
+            )
+
+
+def pixel_count(sources: list[Source]) -> int:
+    return sum(source.size[0] * source.size[1] for source in sources)
+
+
+def _conflicts(settings: Settings, kind: str) -> list[str]:
+    data, problems = settings.data, []
+    if kind not in UNRELATED and data.lr and len(as_list(data.lr)) != len(as_list(data.hr)):
+        problems.append("data.lr must name as many folders as data.hr does, in the same order.")
+    if kind == "pairs" and data.lr and data.zooms not in ("auto", [1]):
+        problems.append("data.zooms needs LR that is made from HR, but data.lr is set. Leave zooms at auto.")
+    if kind == "pairs" and settings.scale == 1 and not (data.lr or settings.degradation):
+        problems.append(
+            "At scale=1 the input would be the target itself. Name the inputs with data.lr, or set "
+            "degradation."
+        )
+    if kind == "domains" and (data.zooms not in ("auto", [1]) or data.invert):
+        problems.append(
+            "data.zooms and data.invert would change what the two domains look like. Leave them out."
+        )
+    if kind == "domains" and data.hr and not data.lr:
+        problems.append("This recipe maps one set of images to another. Name the first with data.lr.")
+    if settings.scale == 1 and kind == "pairs" and data.lr and data.val_hr and not data.val_lr:
+        problems.append(
+            "At scale=1 the inputs for data.val_hr cannot be made from it. Name them with data.val_lr."
+        )
+    if kind in ("pairs", "domains") and data.extra_hr:
+        problems.append("data.extra_hr is set, but this recipe would not use it. Choose recipe=few_pairs.")
+    if kind == "few_pairs" and data.hr and not data.extra_hr:
+        problems.append("This recipe makes LR for HR images that have none. Name them with data.extra_hr.")
+    if kind == "unpaired" and data.hr and not data.lr:
+        problems.append("This recipe learns from real LR images, of any scenes. Name them with data.lr.")
+    if kind in ("pairs", "domains") and settings.calibration:
+        problems.append("calibration is set, but this recipe would not use it. Choose recipe=few_pairs.")
+    if kind != "pairs" and settings.degradation:
+        problems.append("degradation is set, but this recipe learns the degradation from data.lr.")
+    return problems
+
+
+def _large_enough(images: list[Source], unit: int, settings: Settings, noun: str) -> list[Source]:
+    def lr_side(image: Source) -> int:
+        return min(image.size) // unit
+
+    small = [image.name for image in images if lr_side(image) < settings.patch_size]
+    need = f"{settings.patch_size * settings.scale} HR pixels a side at patch_size={settings.patch_size}"
+    if small and len(small) == len(images):
+        largest = max(map(lr_side, images))
+        raise Refusal(
+            f"Every {noun} is smaller than the patch, {need}. The largest allows patch_size={largest}."
+        )
+    if small:
+        names = ", ".join(small[:20]) + (", ..." if len(small) > 20 else "")
+        count = f"{len(small)} of {len(images)} {noun}s"
+        logger.warning("Left out %s, smaller than the patch (%s): %s", count, need, names)
+    return [image for image in images if lr_side(image) >= settings.patch_size]
+
+
+def _middle(pair: ImagePair, side: int, scale: int) -> ImagePair:
+    top, left = (max(length - side, 0) // 2 for length in pair.lr.shape[:2])
+    hr = pair.hr[top * scale : (top + side) * scale, left * scale : (left + side) * scale]
+    return ImagePair(pair.name, pair.lr[top : top + side, left : left + side], hr)

@@ -1,0 +1,138 @@
+"""Where a run starts from: nothing, another model's weights, or its own checkpoint."""
+
+import copy
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from cycletrain.config.compose import Request
+from cycletrain.config.keys import Config, copy_key, differences, is_under, leaves
+from cycletrain.config.settings import OWN_KEYS, SCALES, Settings, check_settings
+from cycletrain.config.targets import require_trust
+from cycletrain.errors import Refusal, refuse_all
+from cycletrain.runs.checkpoint import RECORD_KEY, read_latest
+from cycletrain.runs.folder import RunFolder
+from cycletrain.runs.weights import SavedNetwork, read_model
+
+# Folders may move. That they still hold the same training images is checked once they are read.
+_MAY_CHANGE_ON_RESUME = (
+    *("steps", "log_every", "validate_every", "checkpoint_every", "precision", "accumulate", "devices"),
+    *("data.hr", "data.lr", "data.extra_hr", "data.val_hr", "data.val_lr", "data.val_dataset"),
+    *("wandb", "run_dir", "resume", "trust", "metrics", "perceptual", "callbacks", "loggers"),
+    *("fast", "compile", "gradients_every", "data.memory_gb", "data.cache_dir", "patience", "max_time"),
+)
+
+
+@dataclass(frozen=True)
+class Start:
+    settings: Settings
+    inherited: dict[str, SavedNetwork] = field(default_factory=dict)
+    """The networks of `init_from`."""
+    checkpoint: dict[str, Any] | None = None
+    fell_back: bool = False
+    leads: bool = True
+    """Other ranks read no weights, because they are sent the leader's."""
+
+    @property
+    def step(self) -> int:
+        return 0 if self.checkpoint is None else self.checkpoint["global_step"]
+
+
+def find_start(request: Request) -> Start:
+    config = request.resolved({})
+    if config.get("resume") is not None:
+        return _resume(request, RunFolder(Path(str(config["resume"])).expanduser().absolute()))
+    settings = check_settings(config)
+    return Start(settings) if settings.init_from is None else _fine_tune(request, settings)
+
+
+def continue_in(folder: RunFolder, start: Start) -> Start:
+    """A sweep's job that has begun already. Its config is the user's own again, so it needs no trust."""
+    checkpoint, is_last = read_latest(folder)
+    settings = start.settings.model_copy(update={"run_dir": str(folder.path), "resume": str(folder.path)})
+    again = Start(
+        settings, {} if checkpoint else start.inherited, checkpoint, bool(checkpoint and not is_last)
+    )
+    _refuse_changes(again, folder.read_config())
+    return again
+
+
+def _fine_tune(request: Request, settings: Settings) -> Start:
+    """The model supplies the architecture, scale and colour, except where the user chose them."""
+    weights = _read_initial_weights(settings)
+    inherited: Config = {}
+    for name, saved in weights.items():
+        if saved.scale not in SCALES:
+            raise Refusal(f"{saved.path} has scale {saved.scale}, but training needs 1, 2, 3, 4 or 8.")
+        for key, value in (("scale", saved.scale), ("color", saved.color)):
+            if request.chose(key) and getattr(settings, key) != value:
+                raise Refusal(
+                    f"{key} is {getattr(settings, key)}, but {saved.path} was trained with {value}."
+                )
+            inherited[key] = value
+        if name in ("generator", "degenerator") and not {name, f"{name}._target_"} & request.chosen:
+            if not settings.trust:
+                require_trust(saved.node, saved.path, "trust=true")
+            inherited[name] = copy.deepcopy(saved.node)
+            for key in request.chosen:
+                if is_under(key, [name]):
+                    copy_key(key, settings.model_dump(), inherited)
+    return Start(check_settings(request.resolved(inherited)), weights)
+
+
+def _read_initial_weights(settings: Settings) -> dict[str, SavedNetwork]:
+    if settings.init_from is None:
+        return {}
+    path = Path(settings.init_from)
+    if path.name == "bicubic" and not path.exists():
+        raise Refusal("init_from is bicubic, which has no weights. Name a run folder or a weights file.")
+    return read_model(path, trust=settings.trust)
+
+
+def _resume(request: Request, folder: RunFolder) -> Start:
+    """The saved config, with what the user chose now on top of it."""
+    if folder.path.is_file():
+        raise Refusal(f"resume takes a run folder, not a file. Did you mean resume={folder.path.parent}?")
+    saved = folder.read_config()
+    if request.chose("init_from") and saved.get("init_from") is None:
+        raise Refusal("resume continues a run and init_from starts a new one. Give one of them.")
+    if request.value("trust") is not True:
+        require_trust(saved, folder.config, "trust=true")
+    # Other keys are derived from these, and must not fall back to their defaults' values.
+    asked = request.resolved(
+        {key: saved.get(key) for key in ("scale", "color", "init_from") if not request.chose(key)}
+    )
+    config = copy.deepcopy(saved) | {"run_dir": str(folder.path)}
+    for key in sorted(request.chosen | {"trust"}):
+        # A group's name stands for its choice of file, not for every default in that file.
+        copy_key(f"{key}._target_" if key in (*OWN_KEYS, "recipe", "degradation") else key, asked, config)
+    settings = check_settings(config)
+
+    checkpoint, is_last = read_latest(folder)
+    if checkpoint is not None:
+        start = Start(settings, checkpoint=checkpoint, fell_back=not is_last)
+    elif folder.summary.exists() or folder.weights("generator").exists():
+        raise Refusal(
+            f"{folder.checkpoint} is missing, so the run cannot continue. "
+            f"Start a new one from its weights with init_from={folder.path}."
+        )
+    else:
+        start = Start(settings, _read_initial_weights(settings))
+    _refuse_changes(start, saved if start.checkpoint is None else start.checkpoint[RECORD_KEY]["config"])
+    return start
+
+
+def _refuse_changes(start: Start, trained: Config) -> None:
+    now = start.settings.model_dump()
+    # A key that is newer than the run takes its default, which is how that run behaved.
+    trained = check_settings(trained).model_dump()
+    was, asked = leaves(trained), leaves(now)
+    problems = [
+        f"{key} cannot change on resume: the run has {was.get(key)!r}, not {asked.get(key)!r}. "
+        "To change it, start a new run with init_from."
+        for key in differences(trained, now)
+        if not is_under(key, _MAY_CHANGE_ON_RESUME)
+    ]
+    if start.settings.steps < start.step:
+        problems.append(f"steps is {start.settings.steps}, but the run has already made {start.step}.")
+    refuse_all("Resuming", problems)

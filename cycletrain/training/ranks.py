@@ -1,0 +1,59 @@
+"""The whole life of a process that a launcher has started: rank 0 leads, and the others follow."""
+
+import logging
+import os
+from collections.abc import Callable
+from contextlib import suppress
+
+from cycletrain.distributed.cluster import Cluster, SharedRefusal
+from cycletrain.distributed.launch import joined
+from cycletrain.errors import Refusal
+from cycletrain.training.build.job import explaining_memory, prepare, receive
+from cycletrain.training.build.start import Start
+from cycletrain.training.loop import Loop
+from cycletrain.training.trainer import fit
+
+
+def take_part(command: Callable[[Cluster | None], int], words: list[str]) -> int:
+    """`command` is what a lone process would do. Only the leader does it, so only it reads any config."""
+    with joined() as cluster:
+        with cluster.working():
+            # srun also serves to start unrelated runs side by side.
+            separate = "RANK" not in os.environ and any(each != words for each in cluster.gather(words))
+        if not separate:
+            return follow(cluster) if cluster.rank else _lead(cluster, command)
+    return command(None)
+
+
+def _lead(cluster: Cluster, command: Callable[[Cluster], int]) -> int:
+    status = 2
+    try:
+        status = command(cluster)
+    except SystemExit as stop:
+        status = stop.code if isinstance(stop.code, int) else 2
+        raise
+    finally:
+        cluster.dismiss(status)
+    return status
+
+
+def follow(cluster: Cluster) -> int:
+    logging.getLogger("cycletrain").setLevel(logging.ERROR)
+    try:
+        while True:
+            with suppress(SharedRefusal), cluster.working():  # The leader reports it.
+                order = receive(cluster)
+                if isinstance(order, int):
+                    return order
+                with explaining_memory(order.settings):
+                    _train(order, cluster)
+    except Refusal as refusal:
+        raise Refusal(f"On rank {cluster.rank}: {refusal}") from refusal
+
+
+def _train(start: Start, cluster: Cluster) -> None:
+    """The job ends with the call, so that a sweep's next one has its memory."""
+    job = prepare(start, cluster)
+    with cluster.together():
+        pass  # The leader takes the run folder.
+    fit(Loop(job, None))

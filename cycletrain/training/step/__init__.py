@@ -1,0 +1,1 @@
+"""Making one step: plain, compiled or captured."""

@@ -1,0 +1,87 @@
+"""A step with one of the catalogue's bugs in it, and how far its gradients are from the right ones."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from cycletrain.bugs.live import make_fault
+from cycletrain.engine.fast.declining import Unfreezable
+from cycletrain.engine.fast.trials import Trials
+from cycletrain.engine.meter import PREFIX
+from cycletrain.errors import Refusal
+from cycletrain.training.build.job import Job
+from cycletrain.training.step.stepper import Stepper
+
+
+class FaultyStepper(Stepper):
+    """Always by the plain route. Each step is first made without the bug, and undone."""
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        settings = job.start.settings
+        assert settings.bug is not None
+        self._name, self._recipe, self._first = settings.bug, job.recipe, job.start.step == 0
+        self._fault = make_fault(settings.bug, job.recipe, settings.steps)
+        self._measuring = settings.gradients_every is not None
+
+    def __call__(self, step: int) -> object:
+        self._rebalance(step)
+        right = self._right_gradients(step) if self._measuring else {}
+        with self._noting() as found, self._fault.injected(step):
+            result = self._plain()
+        if self._first and not self._fault.has_struck:
+            raise Refusal(f"bug={self._name} would change nothing here. It needs {self._fault.needs}.")
+        self._first = False
+        self.errors = {name: _distance(found.get(name), right.get(name)) for name in right | found if right}
+        if self.errors:
+            self._recipe.tally.add(
+                {
+                    f"{PREFIX}{name}/error": torch.tensor(error, device=self._recipe.device)
+                    for name, error in self.errors.items()
+                }
+            )
+        return result
+
+    def _right_gradients(self, step: int) -> dict[str, Tensor]:
+        left = {parameter: parameter.grad for parameter in self._recipe.parameters()}
+        try:
+            with Trials(self._plain, step).undone(), self._noting() as found:
+                self._plain.managed.abandon()
+                self._plain()
+        except Unfreezable as reason:
+            raise Refusal(f"bug={self._name} cannot go into this recipe: {reason.cause}.") from reason
+        for parameter, grad in left.items():
+            parameter.grad = grad
+        return found
+
+    @contextmanager
+    def _noting(self) -> Iterator[dict[str, Tensor]]:
+        """Each network's gradients, unscaled and not yet clipped."""
+        updater, found = self._recipe.updater, dict[str, Tensor]()
+        names, call_hook = (
+            {id(each): name for name, each in self._plain.managed.optimizers.items()},
+            updater.call_hook,
+        )
+
+        def note(hook: str, *arguments: object) -> None:
+            call_hook(hook, *arguments)
+            if hook == "on_before_optimizer_step":
+                name = names[id(arguments[0])]
+                parameters = self._plain.managed.parameters()[name]
+                grads = [torch.zeros_like(each) if each.grad is None else each.grad for each in parameters]
+                found[name] = found.get(name, 0) + torch.cat([each.flatten().double() for each in grads])
+
+        updater.call_hook = note
+        try:
+            yield found
+        finally:
+            updater.call_hook = call_hook
+
+
+def _distance(found: Tensor | None, right: Tensor | None) -> float:
+    """As a share of the right gradient's norm. An update that only one of them makes is wholly wrong."""
+    if found is None or right is None:
+        return 1.0
+    return float((found - right).norm() / right.norm().clamp(min=1e-30))

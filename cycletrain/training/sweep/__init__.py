@@ -1,0 +1,1 @@
+"""Many jobs from one command, under any of Hydra's launchers and sweepers."""

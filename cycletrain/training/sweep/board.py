@@ -1,0 +1,61 @@
+"""Telling the user of each job as it ends, wherever it ran, and of the best one."""
+
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from cycletrain.config.monitor import Monitor
+from cycletrain.runs.jobs import JobRecord, read_jobs
+
+_SECONDS_BETWEEN_LOOKS = 1.0
+
+
+class Board:
+    def __init__(self, folder: Path, launch: str) -> None:
+        self._folder, self._launch = folder, launch
+        self._told: set[int] = set()
+        self._lock = threading.Lock()
+
+    def jobs(self) -> list[JobRecord]:
+        return [job for job in read_jobs(self._folder) if job.launch == self._launch]
+
+    def announce(self) -> None:
+        with self._lock:
+            for job in self.jobs():
+                if job.state == "started" or job.number in self._told:
+                    continue
+                self._told.add(job.number)
+                if job.failed:
+                    print(f"{job.title} failed: {job.said}", file=sys.stderr, flush=True)
+                else:
+                    verb = "had finished already" if job.state == "skipped" else "finished"
+                    print(f"{job.title} {verb}\n{job.said}", flush=True)
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """For jobs in other processes, whose output a launcher may keep in files."""
+        done = threading.Event()
+
+        def watch() -> None:
+            while not done.wait(_SECONDS_BETWEEN_LOOKS):
+                self.announce()
+
+        thread = threading.Thread(target=watch, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+            self.announce()
+
+    def announce_the_best(self) -> bool:
+        """Whether there is one."""
+        scored = [job for job in self.jobs() if job.value is not None]
+        for name, mode in dict.fromkeys((job.monitor, job.mode) for job in scored):
+            alike = [job for job in scored if (job.monitor, job.mode) == (name, mode)]
+            best = min(alike, key=lambda job: Monitor(name, mode).loss(job.value))
+            print(f"Best by {name}: {best.value:.6g}. {best.title}, in {self._folder / best.folder}")
+        return bool(scored)

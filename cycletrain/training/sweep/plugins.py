@@ -1,0 +1,59 @@
+"""Fitting a launcher and a sweeper to the run's own settings."""
+
+import os
+import zlib
+from enum import Enum
+from pathlib import Path
+
+from omegaconf import DictConfig
+
+from cycletrain.config.monitor import DIRECTIONS
+from cycletrain.config.overrides import key_of
+from cycletrain.errors import Refusal, nearest
+
+
+def class_of(plugin: DictConfig) -> str:
+    return str(plugin._target_).rpartition(".")[2]
+
+
+def steer_optuna(config: DictConfig, swept: list[str], folder: Path) -> None:
+    sweeper, monitor, mode = (
+        config.hydra.sweeper,
+        config.get("monitor", "val/psnr"),
+        config.get("monitor_mode"),
+    )
+    if {"monitor", "monitor_mode"} & set(swept):
+        raise Refusal("A study compares its trials by one monitor, so that cannot be searched.")
+    if mode is None and monitor not in DIRECTIONS:
+        raise Refusal(
+            f"monitor is {monitor}, which has no known direction. The nearest that has is "
+            f"{nearest(str(monitor), DIRECTIONS)}. For your own, add monitor_mode=min or monitor_mode=max."
+        )
+    direction = "minimize" if (mode or DIRECTIONS[monitor]) == "min" else "maximize"
+    # The plugin's default is an enum, and what a user writes is text.
+    if not isinstance(sweeper.direction, Enum) and sweeper.direction not in (direction, [direction]):
+        raise Refusal(
+            f"hydra.sweeper.direction is {sweeper.direction}, but each job returns {monitor}, which is to "
+            f"{direction}. Drop the key: monitor and monitor_mode decide it."
+        )
+    sweeper.direction = direction
+    named = set(map(key_of, config.hydra.overrides.hydra))
+    if sweeper.get("max_failure_rate") == 0 and "hydra.sweeper.max_failure_rate" not in named:
+        sweeper.max_failure_rate = 1.0
+    # Launched again, it then proposes the same trials, and finds their results waiting.
+    if sweeper.sampler.get("seed", 0) is None:
+        sweeper.sampler.seed = zlib.crc32(os.fsencode(folder))
+
+
+def is_end_of_grid(error: Exception) -> bool:
+    """Optuna's grid sampler raises after its last trial. The plugin expects that only of a good one."""
+    return isinstance(error, RuntimeError) and "`Study.stop`" in str(error)
+
+
+def threads_for_each(launcher: DictConfig, jobs_at_once: int) -> int | None:
+    """None where the jobs do not share this machine, or the user has chosen."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if "OMP_NUM_THREADS" in os.environ or class_of(launcher) not in ("JoblibLauncher", "LocalLauncher"):
+        return None
+    workers = launcher.get("n_jobs", jobs_at_once)
+    return max(cores // max(min(jobs_at_once, workers if workers > 0 else cores + 1 + workers), 1), 1)

@@ -1,0 +1,136 @@
+"""A whole sweep: taking its folder, launching its jobs, and summing up."""
+
+import logging
+import secrets
+from contextlib import nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf
+
+from cycletrain.config.app import BasicSweeper, Hydra, start
+from cycletrain.config.defaults import default_config
+from cycletrain.config.overrides import key_of
+from cycletrain.errors import Refusal, cause_of, refuse_all
+from cycletrain.runs.folder import RunFolder
+from cycletrain.runs.jobs import JOBS, JobRecord, read_jobs
+from cycletrain.training.sweep.board import Board
+from cycletrain.training.sweep.plugins import class_of, is_end_of_grid, steer_optuna, threads_for_each
+from cycletrain.training.sweep.task import JobFailed, Task, defining_words
+
+if TYPE_CHECKING:
+    from cycletrain.distributed.cluster import Cluster
+
+logger = logging.getLogger(__name__)
+
+
+def run_sweep(app: Hydra, config: DictConfig, cluster: "Cluster | None") -> int:
+    """The exit status."""
+    sweeper, launcher = config.hydra.sweeper, config.hydra.launcher
+    adaptive, here = class_of(sweeper) != "BasicSweeper", class_of(launcher) == "BasicLauncher"
+    if cluster and not here:
+        raise Refusal("Under torchrun or srun, a sweep's jobs run in turn. Drop hydra/launcher.")
+    overrides = _overrides(app, config)
+    swept = [each.key_or_group for each in overrides if each.is_sweep_override()]
+    swept += list(sweeper.get("search_space") or ())
+    planned = [] if adaptive else BasicSweeper.split_arguments(overrides, None)[0]
+    at_once = sweeper.get("n_jobs") or sweeper.get("max_batch_size") or len(planned) or 1
+
+    folder = _take_folder(config)
+    if class_of(sweeper) == "OptunaSweeper":
+        steer_optuna(config, swept, folder.path)
+    _require_the_same_sweep(folder, overrides, swept, planned)
+    launch = secrets.token_hex(4)
+    board, threads = (
+        Board(folder.path, launch),
+        threads_for_each(launcher, min(at_once, len(planned) or at_once)),
+    )
+    quiet = class_of(launcher) == "JoblibLauncher"
+    # Hydra's own sweeper ends with the first batch in which a job has raised.
+    raising = not sweeper.get("max_batch_size")
+    task = Task(folder.path, swept, launch, adaptive, threads, quiet, cluster, board.announce, raising)
+    with folder.locked():
+        for job in read_jobs(folder.path):
+            if not _has_begun(folder, job):
+                job.path(folder.path).unlink()
+        logger.info("Sweeping into %s. If it is cut off, launch it again with that run_dir.", folder.path)
+        try:
+            with nullcontext() if here else board.watching():
+                start(app, config, task, sweep=True)
+        except HydraException:
+            raise
+        except Exception as error:
+            if isinstance(error, JobFailed) or _all_failed(board.jobs()):
+                adaptive = False  # The search has not got over its failures.
+            elif not is_end_of_grid(error):
+                raise Refusal(f"The sweep was cut off by {cause_of(error)}") from error
+        return _sum_up(board, adaptive)
+
+
+def _overrides(app: Hydra, config: DictConfig) -> list[Override]:
+    """The command line's come after a file's, and take their place."""
+    params = config.hydra.sweeper.get("params") or {}
+    given = OmegaConf.to_container(config.hydra.overrides.task) or ()
+    words = [*(f"{key}={value}" for key, value in params.items()), *map(str, given)]
+    parsed = OverridesParser.create(app.config_loader).parse_overrides(words)
+    return list({each.get_key_element(): each for each in parsed}.values())
+
+
+def _take_folder(config: DictConfig) -> RunFolder:
+    folder = RunFolder(Path(config.hydra.sweep.dir).expanduser().absolute())
+    unnamed = OmegaConf.masked_copy(config, "run_dir") == {"run_dir": default_config()["run_dir"]}
+    if unnamed and folder.path == Path(config.run_dir).absolute() and folder.path.exists():
+        folder = folder.reserve_nearby()
+        config.hydra.sweep.dir = str(folder.path)
+        quoted = QuotedString(str(folder.path), Quote.single).with_quotes()
+        config.hydra.overrides.hydra.append(f"hydra.sweep.dir={quoted}")
+    if not any((folder.path / name).exists() for name in (JOBS, "multirun.yaml")):
+        folder.require_unused()
+    return folder
+
+
+def _require_the_same_sweep(
+    folder: RunFolder, overrides: list[Override], swept: list[str], planned: list[list[str]]
+) -> None:
+    """More jobs may follow those that have begun. Each job compares its whole config as well."""
+    fixed = [
+        f"{each.get_key_element()}={each.get_value_element_as_str()}"
+        for each in overrides
+        if not each.is_sweep_override()
+    ]
+    for job in read_jobs(folder.path):
+        if planned:
+            now = planned[job.number] if job.number < len(planned) else job.words
+        else:
+            now = [*fixed, *(word for word in job.words if key_of(word) in swept)]
+        if _has_begun(folder, job) and (differing := set(defining_words(now, swept)) ^ set(job.words)):
+            raise Refusal(
+                f"{folder.path} is not an empty folder: it holds another sweep, whose job {job.number} "
+                f"differs in {', '.join(sorted(set(map(key_of, differing))))}. Choose another run_dir."
+            )
+
+
+def _has_begun(folder: RunFolder, job: JobRecord) -> bool:
+    return RunFolder(folder.path / job.folder).config.exists()
+
+
+def _all_failed(jobs: list[JobRecord]) -> bool:
+    return bool(jobs) and all(job.failed for job in jobs)
+
+
+def _sum_up(board: Board, searching: bool) -> int:
+    """A search is expected to lose some trials."""
+    has_a_best, failed = board.announce_the_best(), [job for job in board.jobs() if job.failed]
+    if failed and searching and has_a_best:
+        logger.warning("These trials failed: %s.", ", ".join(str(job.number) for job in failed))
+        return 0
+    try:
+        refuse_all("The sweep", [f"{job.title}: {job.cause}" for job in failed])
+    except Refusal as refusal:
+        if all(job.state == "refused" for job in failed):
+            raise
+        logger.error("%s", refusal)
+    return int(bool(failed))

@@ -1,0 +1,149 @@
+"""One job of a sweep. A launcher may pickle it, and run it in another process."""
+
+import hashlib
+import logging
+import multiprocessing
+import os
+import traceback
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig, OmegaConf
+
+from cycletrain.config.compose import Request
+from cycletrain.config.keys import is_under, leaves
+from cycletrain.config.monitor import summary_key
+from cycletrain.config.overrides import key_of
+from cycletrain.errors import Refusal
+from cycletrain.runs.folder import RunFolder
+from cycletrain.runs.jobs import JobRecord, read_jobs
+from cycletrain.training.libraries import load_the_libraries
+from cycletrain.training.messages import show_messages
+
+if TYPE_CHECKING:
+    from cycletrain.distributed.cluster import Cluster
+
+# A sweep that is launched again may change these.
+_NOT_THE_JOB = (
+    *("run_dir", "trust", "wandb", "max_time", "patience", "log_every", "checkpoint_every"),
+    *("accumulate", "devices", "fast", "compile", "data.memory_gb", "data.cache_dir"),
+)
+
+
+class JobFailed(Refusal):
+    """Tells the sweeper. The job's record has the cause."""
+
+
+def defining_words(overrides: Iterable[str], swept: list[str]) -> list[str]:
+    return sorted(
+        word for word in overrides if key_of(word) in swept or not is_under(key_of(word), _NOT_THE_JOB)
+    )
+
+
+@dataclass
+class Task:
+    folder: Path
+    swept: list[str]
+    launch: str
+    adaptive: bool
+    """Whether the sweeper chooses by the results, and so must be given one, or an error."""
+    threads: int | None
+    quiet: bool
+    cluster: "Cluster | None"
+    announce: Callable[[], None] | None
+    raising: bool = True
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"announce": None}
+
+    def __call__(self, config: DictConfig) -> float | None:
+        hydra = HydraConfig.get()
+        overrides = list(map(str, OmegaConf.to_container(hydra.overrides.task) or ()))
+        job = self._record_of(hydra.job.num, overrides, Path(hydra.runtime.output_dir))
+        try:
+            self._run(job, Request.of_job(config, hydra))
+        except (Refusal, OSError) as refusal:
+            job.state, job.said, job.value = "refused", str(refusal), None
+        except Exception as error:
+            job.state, job.value = "crashed", None
+            job.said = f"{type(error).__name__}: {error}\n{traceback.format_exc().rstrip()}"
+        job.write(self.folder)
+        with suppress(OSError):
+            Path(hydra.runtime.output_dir).rmdir()  # Hydra has made it, whatever became of the job.
+        if self.announce:
+            self.announce()
+        if job.failed and self.raising:
+            raise JobFailed(job.said)  # Afresh: Hydra keeps it, and the first one's frames hold memory.
+        return job.value
+
+    def _record_of(self, number: int, overrides: list[str], folder: Path) -> JobRecord:
+        words = defining_words(overrides, self.swept)
+        namesakes = [job for job in read_jobs(self.folder) if job.number == number]
+        swept = [word.lstrip("+") for word in overrides if key_of(word) in self.swept]
+        for job in namesakes:
+            if job.words == words:
+                return job.model_copy(update={"launch": self.launch, "swept": swept})
+        if namesakes and self.adaptive:
+            folder = RunFolder(folder).reserve_nearby().path
+        place = os.path.relpath(folder, self.folder)
+        return JobRecord(number=number, words=words, swept=swept, folder=place, launch=self.launch)
+
+    def _run(self, job: JobRecord, request: Request) -> None:
+        folder = RunFolder(Path(os.path.normpath(self.folder / job.folder)))
+        if job.state in ("finished", "skipped") and job.digest == _digest(request, folder):
+            job.state = "skipped"
+            return
+        job.state = "started"
+        job.write(self.folder)
+        self._set_up_the_process()
+        from cycletrain.training.build.destination import Member
+        from cycletrain.training.train import run_job
+        from cycletrain.training.watch.results import earlier_best
+
+        name = " ".join(job.swept) or f"{self.folder.name}/{job.number}"
+        member = Member(
+            folder.path,
+            self.folder.name,
+            name,
+            folder.path.name if self.adaptive else str(job.number),
+            "wandb.name" in self.swept,
+        )
+        result = run_job(request, member, self.cluster)
+        settings = result.settings
+        job.monitor, job.mode, job.said = settings.monitor, settings.judge.mode, str(result)
+        if settings.patience and (best := earlier_best(folder, settings.monitor)):
+            job.said += f". {best}"
+        scored = folder.read_result(early_stopping=settings.patience is not None)
+        job.value = scored.get(summary_key(settings.monitor))
+        if job.value is None and settings.monitor in result.scores:
+            raise Refusal(f"It has diverged: {settings.monitor} is not finite.")
+        if job.value is None and self.adaptive:
+            raise Refusal(f"The sweeper needs {settings.monitor}, which this run does not log.")
+        job.state, job.digest = "finished", _digest(request, folder)
+
+    def _set_up_the_process(self) -> None:
+        if self.announce is None:
+            show_messages(logging.WARNING if self.quiet else logging.INFO)
+            if self.quiet:
+                os.environ["TQDM_DISABLE"] = "1"
+            # joblib leaves a method of its own, which a job's further ranks would not know.
+            multiprocessing.set_start_method("spawn", force=True)
+        load_the_libraries()
+        if self.announce is None and self.threads:
+            import torch
+
+            torch.set_num_threads(self.threads)
+
+
+def _digest(request: Request, folder: RunFolder) -> str:
+    """A job that is to be skipped loads no library. One that was given more time or patience goes on."""
+    config = {
+        key: value
+        for key, value in leaves(request.resolved({})).items()
+        if is_under(key, ["max_time", "patience"]) or not is_under(key, _NOT_THE_JOB)
+    }
+    return hashlib.sha256(ascii((sorted(config.items()), folder.read_summary())).encode()).hexdigest()

@@ -1,0 +1,1 @@
+"""What happens between steps: validation, logs, progress and stopping."""

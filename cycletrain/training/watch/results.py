@@ -1,0 +1,82 @@
+"""What a run leaves for others to use: its weights, and the summary that scores them."""
+
+import json
+import platform
+from collections.abc import Mapping
+from importlib.metadata import version
+
+from cycletrain import __version__
+from cycletrain.config.monitor import PERCEPTUAL, summary_key
+from cycletrain.config.settings import FORMAT_VERSION, Settings
+from cycletrain.files import replacing
+from cycletrain.recipes import Recipe
+from cycletrain.runs.folder import RunFolder
+from cycletrain.runs.formats import json_numbers
+from cycletrain.runs.weights import SavedNetwork
+from cycletrain.training.build.start import Start
+
+_LIBRARIES = ("torch", "lightning", "torchmetrics", "hydra-core", "wandb")
+
+
+def write_results(
+    folder: RunFolder,
+    recipe: Recipe,
+    settings: Settings,
+    scores: Mapping[str, float],
+    facts: Mapping[str, object],
+) -> None:
+    folder.make()
+    for name, network in recipe.results().items():
+        node, state = settings.network(name) or {}, network.state_dict()
+        SavedNetwork(
+            folder.weights(name), name, node, settings.scale, settings.color, state, settings.bug
+        ).write()
+    summary = {
+        "format_version": FORMAT_VERSION,
+        **{summary_key(name): value for name, value in json_numbers(scores).items()},
+        **({"bug": settings.bug} if settings.bug else {}),
+        **facts,
+        "versions": {
+            "cycletrain": __version__,
+            "python": platform.python_version(),
+            **{library: version(library) for library in _LIBRARIES},
+        },
+    }
+    with replacing(folder.summary) as file:
+        file.write(json.dumps(summary, indent=2).encode() + b"\n")
+
+
+def keep_initial_generator(folder: RunFolder, recipe: Recipe, start: Start) -> None:
+    """For `--blend`, whatever becomes of the model that it came from."""
+    settings, initial = start.settings, folder.initial
+    setup = recipe.network_setups.get("generator")
+    if setup and setup.optimization and "generator" in {*start.inherited, *settings.weights}:
+        initial.make()
+        path, state = initial.weights("generator"), setup.network.state_dict()
+        SavedNetwork(path, "generator", settings.generator, settings.scale, settings.color, state).write()
+
+
+def describe_scores(scores: Mapping[str, float], monitor: str, made_lr: bool) -> str:
+    if "val/psnr" not in scores:
+        return ", ".join(f"{name} {value:.4g}" for name, value in scores.items()) or "no validation"
+    others = dict.fromkeys([*(f"val/{name}" for name in PERCEPTUAL), monitor])
+    shown = [name for name in others if name in scores and name not in ("val/psnr", "val/ssim")]
+    baselines = "; ".join(
+        f"{name}: {scores[f'{prefix}psnr']:.2f} dB, {scores[f'{prefix}ssim']:.4f}"
+        for prefix, name in (("val/bicubic_", "bicubic"), ("val/linear_", "linear filter"))
+        if f"{prefix}psnr" in scores
+    )
+    return (
+        f"PSNR {scores['val/psnr']:.2f} dB, SSIM {scores['val/ssim']:.4f} ({baselines})"
+        + "".join(f", {name} {scores[name]:.4g}" for name in shown)
+        + ", on LR that its own degenerator made, not on real LR" * made_lr
+    )
+
+
+def earlier_best(folder: RunFolder, monitor: str) -> str:
+    """A sentence, if the last weights are not the best."""
+    best = folder.best.read_summary()
+    value, step = best.get(summary_key(monitor)), best.get("steps")
+    if value is None or step == folder.read_summary().get("steps"):
+        return ""
+    return f"The best {monitor} was {value:.6g}, at step {step}. Those weights are in {folder.best.path}."

@@ -1,0 +1,155 @@
+"""Scoring a run's networks on its validation images."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from math import prod
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from torch import nn
+
+from cycletrain.engine.fast.allocator import release_memory
+from cycletrain.errors import Refusal, refuse_all
+from cycletrain.evaluation import outputs
+from cycletrain.evaluation.kernel import kernel_plot
+from cycletrain.evaluation.perceptual import PerceptualScores
+from cycletrain.evaluation.protocol import Score, can_score, mean_score, score
+from cycletrain.evaluation.resizer import Resizer
+from cycletrain.evaluation.samples import Crops, sample_crops
+from cycletrain.images.arrays import ImagePair
+from cycletrain.images.pixels import Color
+from cycletrain.training.build.data import Data
+from cycletrain.training.watch.metrics import MetricFailed, UserMetrics
+
+_MOST_SAMPLES = 4
+_LR_BORDER = 1
+_CORNER = 16
+
+
+@dataclass(frozen=True)
+class Validation:
+    scores: dict[str, float]
+    """By their logged names, such as `val/psnr`."""
+    samples: dict[str, Crops]
+    kernel: Image.Image | None
+    images: list[tuple[str, Score, Score]] = field(default_factory=list)
+    """Each image's name, the generator's score on it, and bicubic's."""
+
+
+class Validator:
+    def __init__(
+        self,
+        data: Data,
+        scale: int,
+        color: Color,
+        metrics: Mapping[str, Callable[..., Any]],
+        perceptual: PerceptualScores,
+    ) -> None:
+        pairs, learned_lr = data.validation, data.learned_validation
+        self._pairs, self._scale, self._color, self._learned_lr = pairs, scale, color, learned_lr
+        self._metrics, self._perceptual = UserMetrics(metrics), perceptual
+        self.names: set[str] = set()
+        """Of the scores, once it has rehearsed."""
+        refuse_all("The validation data", perceptual.size_problems(pairs.sources))
+        if (metrics or perceptual.names) and not pairs:
+            raise Refusal(
+                "metrics compare the generator's output with its target, but this run validates on "
+                "no pairs of images."
+            )
+        self._bicubic: list[Score] = []
+        self._linear = data.linear(pairs) if data.linear and pairs else []
+
+    def rehearse(self, networks: Mapping[str, nn.Module]) -> None:
+        """Find out now, not after the training, if some image cannot be scored.
+
+        The largest tries the memory. Small stand-ins try each size that a network may fail to divide.
+        """
+        if not self._pairs:
+            return
+        sources, scale = self._pairs.sources, self._scale
+        largest = self._pairs[max(range(len(sources)), key=lambda place: prod(sources[place].size))]
+        trials = {(0, 0): largest}
+        for source in sources:
+            height, width = (min(side // scale, _CORNER + side // scale % _CORNER) for side in source.size)
+            lr, hr = (np.full((height * unit, width * unit, 3), 128, np.uint8) for unit in (1, scale))
+            trials[height, width] = ImagePair(source.name, lr, hr)
+        for size, pair in trials.items():
+            try:
+                # A user's metric may need more than a corner.
+                metrics = self._metrics if size == (0, 0) else None
+                self.names.update(self._validate(networks, [pair], metrics, pictures=False).scores)
+            except MetricFailed:
+                raise
+            except Exception as error:
+                raise Refusal(
+                    f"The networks must take images of any size, but fail on the validation image "
+                    f"{pair.name}: {error}"
+                ) from error
+
+    def validate(self, networks: Mapping[str, nn.Module]) -> Validation:
+        if not self._pairs:
+            return Validation({}, {}, None)
+        return self._validate(networks, self._pairs.with_progress("Validating"), self._metrics, pictures=True)
+
+    def _validate(
+        self,
+        networks: Mapping[str, nn.Module],
+        pairs: Iterable[ImagePair],
+        metrics: UserMetrics | None,
+        *,
+        pictures: bool,
+    ) -> Validation:
+        """Without `metrics`, it computes no perceptual scores either."""
+        scale, color, perceptual = self._scale, self._color, []
+        scores: dict[str, list[Score]] = defaultdict(list)
+        samples: dict[str, Crops] = {}
+        names, bicubic = list[str](), self._bicubic if pictures and not self._learned_lr else []
+        for pair in pairs:
+            if self._learned_lr:
+                pair = self._with_learned_lr(networks, pair, len(names))
+            names.append(pair.name)
+            if len(bicubic) < len(names):
+                bicubic.append(score(outputs.bicubic_output(pair.lr, scale), pair.hr, scale))
+            output = outputs.upscale(networks["generator"], pair, color)
+            scores["val/"].append(score(output, pair.hr, scale))
+            if metrics:
+                metrics.update(output, pair.hr, color)
+                perceptual.append(self._perceptual(output, pair))
+            degraded = None
+            if "degenerator" in networks:
+                degraded = outputs.degraded(networks["degenerator"], pair.hr, color, scale)
+                if can_score(pair.lr, _LR_BORDER):
+                    scores["val/degenerator/"].append(score(degraded, pair.lr, _LR_BORDER))
+            if pictures and len(samples) < _MOST_SAMPLES:
+                samples[pair.name] = sample_crops(pair, output, degraded, color)
+            if degraded is not None:
+                del output
+                output = outputs.enlarged(networks["generator"], degraded, color, scale)
+                scores["val/round_trip/"].append(score(output, pair.hr, scale))
+            del pair, output, degraded
+            release_memory()  # The steps have no use for blocks of a whole image's size.
+        scores["val/bicubic_"] = bicubic
+        if self._linear:
+            scores["val/linear_"] = self._linear
+        means = {
+            prefix + name: value
+            for prefix, each in scores.items()
+            for name, value in mean_score(each)._asdict().items()
+        }
+        if metrics:
+            means |= {f"val/{name}": fmean(each[name] for each in perceptual) for name in perceptual[0]}
+            means |= metrics.take()
+        kernel = (
+            kernel_plot(networks["degenerator"], scale, color)
+            if pictures and "degenerator" in networks
+            else None
+        )
+        images = zip(names, scores["val/"], scores["val/bicubic_"], strict=False)
+        return Validation(means, samples, kernel, list(images))
+
+    def _with_learned_lr(self, networks: Mapping[str, nn.Module], pair: ImagePair, place: int) -> ImagePair:
+        camera = Resizer(self._scale, False, networks["degenerator"], self._color, networks.get("noise"))
+        return replace(pair, lr=camera(pair.hr, seed=place))
