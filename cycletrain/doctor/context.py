@@ -8,7 +8,7 @@ from typing import Self
 from cycletrain.doctor.findings import Finding, known_kinds
 from cycletrain.doctor.hooks import installed
 from cycletrain.doctor.report import Report, route_lines
-from cycletrain.doctor.watcher import Enough, Watcher
+from cycletrain.doctor.watcher import Enough, MakeCheck, Watcher
 from cycletrain.errors import require_counts
 
 
@@ -19,6 +19,9 @@ class Doctor:
     """
 
     _stops = False
+    more_checks: tuple[MakeCheck, ...] = ()
+    stopped = False
+    """Whether the loop was cut short, or goes on after the doctor has left."""
     _watching: "Doctor | None" = None
 
     def __init__(self, steps: int = 20, *, ignore: Iterable[str] = (), quiet: bool = False) -> None:
@@ -40,7 +43,8 @@ class Doctor:
     def __enter__(self) -> Self:
         if Doctor._watching is not None:
             raise RuntimeError("A doctor is watching already, and only one can at a time.")
-        self._watcher, self._report = Watcher(self._steps, stops=self._stops), None
+        self._watcher, self._report = Watcher(self._steps, self.more_checks, stops=self._stops), None
+        self.stopped = False
         self._hooks.enter_context(installed(self._watcher))
         Doctor._watching = self
         return self
@@ -53,13 +57,20 @@ class Doctor:
         if isinstance(error, SystemExit) and not error.code:
             error = None
         watcher = self._watcher
-        watcher.finish(ran_to_end=error is None and watcher.active)
+        self.stopped |= isinstance(error, Enough)
+        watcher.finish(ended=error is None and not self.stopped)
         found = watcher.findings.listed()
         kept = [each for each in found if each.kind not in self._ignore]
         steps = sum(owner.applied for owner in watcher.ledger.owners)
         routes = route_lines(watcher.ledger)
         self._report = Report(
-            kept, len(found) - len(kept), steps, routes, list(watcher.notes), self._failure(error)
+            kept,
+            len(found) - len(kept),
+            steps,
+            routes,
+            list(watcher.notes),
+            self._failure(error),
+            watcher.untested,
         )
         del self._watcher
         if not self._quiet:
@@ -75,7 +86,10 @@ class Doctor:
         elif error is not None and not isinstance(error, Enough):
             reasons.append(f"The script ended with {type(error).__name__}.")
         if not any(owner.applied for owner in owners):
-            why = "only those of torch.optim.Optimizer classes in this process count"
+            why = (
+                "the doctor cannot see an update that makes new tensors and changes none in place, nor one "
+                "in another process without --ranks"
+            )
             why = "every one was skipped" if any(owner.skipped for owner in owners) else why
             reasons.append(f"The script never took an optimiser step ({why}), so the loop was not judged.")
         return " ".join(reasons) or None

@@ -49,6 +49,12 @@ class Cuts:
                 if name in _DETACHING and inputs[0].grad_fn is not None and address(output):
                     self._by_storage[output.untyped_storage()] = cut
 
+    def note_checkpoint(self, outputs: Iterable[Tensor], at: Place) -> None:
+        """A reentrant one has returned. Its own line is to blame, and not those that it ran."""
+        for output in outputs:
+            if (cut := self.of(output)) is not None:
+                self._by_tensor[output] = replace(cut, place=at, how="a reentrant checkpoint")
+
     def note_new_leaf(self, leaf: Tensor, value: Any) -> None:
         """As in `torch.tensor(loss.item(), requires_grad=True)`."""
         if isinstance(value, float) and self._read and (cut := self._returning(value)).kind != "guess":

@@ -26,6 +26,17 @@ KINDS = (
     "scale-changed-between-steps",
     "partial-step",
     "stale-autocast-cache",
+    "unused-loss",
+    "weights-never-move",
+    "double-activation",
+    "discarded-grad",
+    "ineffective-clip",
+    "wrong-mode",
+    "broadcast-loss",
+    "wrong-sign",
+    "duplicate-optimizer",
+    "wrong-schedule",
+    "rank-drift",
 )
 
 

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from cycletrain.doctor import internals
+from cycletrain.doctor.checks.stillness import HALVES
 from cycletrain.doctor.graph import Addend, stamp, stamp_of
-from cycletrain.doctor.places import here
-from cycletrain.doctor.records import Cut, Weight
+from cycletrain.doctor.places import Place, here
+from cycletrain.doctor.records import Cut, Operation, Weight
 from cycletrain.doctor.tensors import norm, tensors_in
 from cycletrain.doctor.watcher import Watcher
 
@@ -20,12 +22,16 @@ _IGNORED = {
     *("format", "repr", "hash", "bool", "requires_grad", "retain_grad", "register_hook", "deepcopy"),
     *("set_grad_enabled", "is_contiguous", "reduce_ex", "share_memory"),
 }
+_SHOWINGS = {"__format__", "__repr__"}
+_CLIPPING = {"clamp", "clip", "clamp_min", "clamp_max", "foreach_clamp_min", "foreach_clamp_max"}
+_AVERAGING = {"add", "iadd", "sub", "isub", "lerp", "foreach_add", "foreach_sub", "foreach_lerp"}
 _READINGS = {"item", "float", "numpy", "tolist", "array"}
 _SUBTRACTIONS = {"sub", "rsub", "isub", "subtract"}
 _SUMS = {"add", "radd", "iadd", "stack", "cat", "concat", "hstack", "setitem", *_SUBTRACTIONS}
 _AUGMENTED = {"__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__", "__setitem__"}
+_CLEARING = {"zero", "fill", "foreach_zero"}
 # After these, a `.grad` is no longer the sum of what backwards added.
-_OVERWRITES = {"copy", "zero", "fill", "setitem", "sub", "isub", "data", "foreach_copy", "foreach_sub"}
+_OVERWRITES = {*_CLEARING, "copy", "setitem", "sub", "isub", "data", "foreach_copy", "foreach_sub"}
 # These take only the shape, type or device of their other tensors.
 _OF_FIRST_ONLY = {"to", "type_as", "view_as", "expand_as", "reshape_as"}
 _RISKY = {
@@ -39,10 +45,13 @@ _RISKY = {
 class _Before:
     """What an operation in place would destroy."""
 
+    in_place: bool
     inputs: list[Tensor]
     cuts: list[Cut]
     addends: list[Addend]
     weights: dict[Weight, Tensor]
+    halves: list[tuple[Tensor, Tensor]]
+    """Half-precision tensors that are moved towards weights, each with its old value."""
 
 
 class ForwardMode(TorchFunctionMode):
@@ -65,6 +74,8 @@ class ForwardMode(TorchFunctionMode):
             if name not in _PROPERTIES:
                 return func(*args, **kwargs)
         elif name == "grad" or name.strip("_") in _IGNORED:
+            if name in _SHOWINGS and self._watcher.active:
+                self._watcher.safely(self._watcher.unused.read, args[0])
             return func(*args, **kwargs)
         if not self._watcher.sees_operations():
             return func(*args, **kwargs)
@@ -76,7 +87,7 @@ class ForwardMode(TorchFunctionMode):
         result = func(*args, **kwargs)
         if before is not None:
             outputs = args[:1] if word == "setitem" else result
-            self._watcher.safely(self._after, word, before, args, outputs)
+            self._watcher.safely(self._after, word, before, args, kwargs, outputs)
         return result
 
     def _before(self, word: str, in_place: bool, args: Any, kwargs: Any) -> _Before | None:
@@ -84,11 +95,17 @@ class ForwardMode(TorchFunctionMode):
         weights: dict[Weight, Tensor] = {}
         if word == "grad" and in_place:
             weight = self._ledger.known(args[0])
+            self._note_use_of_gradients([cut for cut in map(self._cuts.of, inputs[1:]) if cut])
             if weight is not None and args[0].is_leaf and args[0].grad is not args[1]:
-                self._note_edit(weight, overwrites=not self._is_made_from_grad(args[1], weight))
+                self._note_edit(
+                    weight, overwrites=not self._is_made_from_grad(args[1], weight), clears=args[1] is None
+                )
             return None
+        halves: list[tuple[Tensor, Tensor]] = []
         if in_place and args and not (word == "data" and args[0].is_set_to(args[1])):
-            weights = self._before_writing(word, tensors_in(args[0]), args[-1])
+            targets = tensors_in(args[0])
+            weights = self._before_writing(word, targets, args[-1])
+            halves = self._before_updating(word, targets, inputs[len(targets) :], weights)
         if word.endswith("_like") or word in ("zero", "fill"):
             inputs = []
         elif word.startswith("new") or word == "copy":
@@ -100,7 +117,30 @@ class ForwardMode(TorchFunctionMode):
             operands = args[0] if args and isinstance(args[0], list | tuple) else args
             operands = operands[::2] if word == "setitem" else operands
             addends = self._cuts.addends(operands, is_subtraction=word in _SUBTRACTIONS)
-        return _Before(inputs, [cut for cut in map(self._cuts.of, inputs) if cut], addends, weights)
+        cuts = [cut for cut in map(self._cuts.of, inputs) if cut]
+        if cuts and not in_place and word not in ("data", "detach"):
+            self._note_use_of_gradients(cuts)
+        return _Before(in_place, inputs, cuts, addends, weights, halves)
+
+    def _note_use_of_gradients(self, cuts: list[Cut]) -> None:
+        for cut in () if self._watcher.clipping else cuts:
+            if cut.kind == "gradient" and not cut.slope:
+                self._watcher.discards.gradient_used(cut.time)
+
+    def _before_updating(
+        self, word: str, targets: list[Tensor], values: list[Tensor], weights: dict[Weight, Tensor]
+    ) -> list[tuple[Tensor, Tensor]]:
+        cuts = [cut for cut in map(self._cuts.of, values) if cut]
+        if any(cut.kind == "gradient" for cut in cuts):
+            self._note_use_of_gradients(cuts)
+            for weight in weights:
+                self._watcher.by_hand.writing(weight)
+        elif word in _AVERAGING and (cuts or any(each.requires_grad and each.is_leaf for each in values)):
+            halves = (
+                each for each in targets if each.dtype in HALVES and each.grad_fn is None and each.dim()
+            )
+            return [(each, each.detach().clone()) for each in halves]
+        return []
 
     def _before_writing(self, word: str, targets: list[Tensor], value: Any) -> dict[Weight, Tensor]:
         weights = {}
@@ -109,14 +149,21 @@ class ForwardMode(TorchFunctionMode):
                 continue
             if (weight := self._ledger.weight_with_grad(target)) is not None:
                 reworked = word in ("data", "copy") and self._is_made_from_grad(value, weight)
-                self._note_edit(weight, overwrites=word in _OVERWRITES and not reworked)
+                if word in _CLIPPING and not self._watcher.clipping:
+                    self._watcher.clips.clipped([weight])
+                self._note_edit(
+                    weight, overwrites=word in _OVERWRITES and not reworked, clears=word in _CLEARING
+                )
             elif (weight := self._ledger.weight_in(target)) and (leaf := weight.tensor()) is not None:
                 weights[weight] = leaf.detach().clone()
         return weights
 
-    def _note_edit(self, weight: Weight, *, overwrites: bool) -> None:
+    def _note_edit(self, weight: Weight, *, overwrites: bool, clears: bool) -> None:
         weight.edited_at = weight.edited_at or here()
         if overwrites:
+            for backward in (feed.backward for feed in weight.feeds):
+                backward.used_by_hand |= not clears
+                backward.cleared_at = backward.cleared_at or here()
             weight.feeds.clear()
         elif weight.feeds and weight.feeds[-1].used_by:
             for feed in weight.feeds:
@@ -130,21 +177,24 @@ class ForwardMode(TorchFunctionMode):
         latest = weight.feeds[-1].backward.time
         return cut.kind == "gradient" and not cut.slope and min(cut.origins) > latest < weight.grad_read
 
-    def _after(self, word: str, before: _Before, args: Any, result: Any) -> None:
+    def _after(self, word: str, before: _Before, args: Any, kwargs: Any, result: Any) -> None:
         place = here()
         if before.weights:
             self._watcher.changed_by_hand(self._ledger.note_changes(before.weights, place))
+        for target, old in before.halves:
+            self._watcher.stillness.written(place, old, target)
         if word in _READINGS and before.inputs:
+            self._watcher.unused.read(before.inputs[0])
             self._cuts.note_reading(before.inputs[0], result, word, place)
+            return
+        if before.in_place and isinstance(result, Tensor) and _is_view_without_grad(result):
             return
         dead = []
         for output in tensors_in(result):
             node = output.grad_fn
             if node is None:
                 if word == "grad":
-                    time = self._cuts.note_gradient(output, "a backward without create_graph=True", place)
-                    if (weight := self._ledger.known(args[0])) is not None:
-                        weight.grad_read = time
+                    self._note_grad_read(args[0], output, place)
                 elif word == "tensor" and output.requires_grad and args and not before.inputs:
                     self._cuts.note_new_leaf(output, args[0])
                 elif not (output.requires_grad and any(output is each for each in before.inputs)):
@@ -156,3 +206,19 @@ class ForwardMode(TorchFunctionMode):
                     made.output = norm(output)
         if dead:
             self._cuts.note_result(dead, before.inputs, word, place)
+        if isinstance(result, Tensor) and word != "grad":
+            self._watcher.operation(Operation(word, args, kwargs, before.inputs, before.cuts, result, place))
+
+    def _note_grad_read(self, tensor: Tensor, grad: Tensor, place: Place) -> None:
+        time = self._cuts.note_gradient(grad, "a backward without create_graph=True", place)
+        weight = self._ledger.known(tensor)
+        if weight is not None:
+            weight.grad_read = time
+        self._watcher.discards.gradient_read(weight, time)
+        if weight is not None and weight.reached > 1 and all(each.by_hand for each in self._ledger.owners):
+            self._ledger.weight(tensor, lasting=True)
+
+
+def _is_view_without_grad(tensor: Tensor) -> bool:
+    """Once it has been written to, as by `nn.init.orthogonal_`, asking for its `grad_fn` raises."""
+    return not torch.is_grad_enabled() and tensor.requires_grad and internals.base(tensor) is not tensor

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node
 
+from cycletrain.doctor.findings import Finding
 from cycletrain.doctor.internals import metadata
 from cycletrain.doctor.ledger import Ledger
 from cycletrain.doctor.places import Place
@@ -55,6 +56,8 @@ class Stamp:
     freed_by: str = ""
     derived_by: Any = None
     """The custom Function call whose backward returned this node's tensor."""
+    tags: tuple[object, ...] = ()
+    """What checks have noted here, for when a backward comes through."""
 
 
 def operation(node: Node) -> str:
@@ -99,6 +102,46 @@ def stamp(top: Node, place: Place, ledger: Ledger) -> Stamp:
     return found
 
 
+def tag(tensor: Tensor, note: object) -> None:
+    if tensor.grad_fn is not None and (made := stamp_of(tensor.grad_fn)) is not None:
+        made.tags = (*made.tags, note)
+
+
+def accuse(tensor: Tensor, found: Finding) -> None:
+    """The finding counts if a step uses a gradient that came through this tensor."""
+    tag(tensor, found)
+
+
+def sum_ends(top: Node) -> list[tuple[Node, Stamp]]:
+    """What the node is a sum of, or else the node itself. A tagged scalar counts as a whole."""
+
+    def passes(node: Node) -> bool:
+        found = stamp_of(node)
+        if found is not None and found.scalar:
+            return _is_linear(node) and not found.tags
+        return _is_linear(node) and operation(node) != "Mul"  # Weights on the elements make a new loss.
+
+    nodes = _walk([top], passes)
+    return [
+        (n, s) for n, s in nodes if not passes(n) or any(leaf_of(each) is not None for each in children(n))
+    ]
+
+
+def above_the_weights(roots: Iterable[Node]) -> set[Node]:
+    """The nodes between the roots and the nearest that use a weight, or its cast or transpose."""
+
+    def is_weight(node: Node) -> bool:
+        return leaf_of(node) is not None or (
+            operation(node) in ("T", "ToCopy") and is_weight(children(node)[0])
+        )
+
+    return {node for node, _ in _walk(roots, lambda node: not any(map(is_weight, children(node))))}
+
+
+def is_layer(node: Node) -> bool:
+    return any(word in operation(node).lower() for word in _LAYERS)
+
+
 def summands(roots: Iterable[Node]) -> Iterator[Stamp]:
     """The nodes that reach the roots through sums and constant factors alone."""
     return (found for _, found in _walk(roots, _is_linear))
@@ -115,7 +158,7 @@ def scalar_terms(roots: Iterable[Node]) -> Iterator[tuple[Node, Place]]:
 
 def loss_arithmetic(roots: Iterable[Node]) -> Iterator[tuple[Node, Stamp]]:
     """The nodes that reach the roots without passing through a network's layers."""
-    return _walk(roots, lambda node: not any(word in operation(node).lower() for word in _LAYERS))
+    return _walk(roots, lambda node: not is_layer(node))
 
 
 def _walk(roots: Iterable[Node], passes: Callable[[Node], bool]) -> Iterator[tuple[Node, Stamp]]:
@@ -177,6 +220,7 @@ class Graph:
         self.stamps = {
             node: found for node in self.depths if node in needed and (found := stamp_of(node)) is not None
         }
+        self.tags = [(node, each) for node, found in self.stamps.items() if found.tags for each in found.tags]
 
     def bits_below(self, node: Node) -> int:
         if node in self.leaves:

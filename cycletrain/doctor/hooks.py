@@ -7,15 +7,20 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils.checkpoint import CheckpointFunction
 
 from cycletrain.doctor import internals
 from cycletrain.doctor.forward import ForwardMode
+from cycletrain.doctor.places import here
 from cycletrain.doctor.records import Step, Weight
+from cycletrain.doctor.tensors import tensors_in
 from cycletrain.doctor.watcher import Watcher
+from cycletrain.patching import replaced
 
 
 @contextmanager
@@ -45,6 +50,8 @@ def installed(watcher: Watcher) -> Iterator[None]:
         result = internals.apply_function(function, *args, **kwargs)
         if watcher.sees_operations():
             watcher.safely(watcher.functions.applied, function, args, kwargs, result)
+            if function is CheckpointFunction:
+                watcher.safely(watcher.cuts.note_checkpoint, tensors_in(result), here())
         return result
 
     def function_backward(original: Any, context: Any, *heads: Any) -> Any:
@@ -71,19 +78,54 @@ def installed(watcher: Watcher) -> Iterator[None]:
         with internals.without(mode):
             return original(values)
 
+    def train(original: Any, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        result = original(module, *args, **kwargs)
+        if watcher.active:
+            watcher.safely(watcher.modes.switched, module)
+        return result
+
+    def scheduler_step(original: Any, scheduler: LRScheduler, *args: Any, **kwargs: Any) -> None:
+        original(scheduler, *args, **kwargs)
+        if watcher.active:
+            watcher.safely(watcher.schedules.scheduler_stepped, scheduler)
+
+    def clipping(original: Any, *args: Any, **kwargs: Any) -> Any:
+        outer, watcher.clipping = watcher.clipping, True
+        try:
+            return original(*args, **kwargs)
+        finally:
+            watcher.clipping = outer
+
+    def clip(original: Any, parameters: Any, *args: Any, **kwargs: Any) -> Any:
+        if watcher.sees_operations():
+            parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+            limit = args[0] if args else kwargs.get("max_norm", kwargs.get("clip_value", 1))
+            watcher.safely(
+                lambda: watcher.clips.clipped(map(watcher.ledger.weight, parameters), float(limit))
+            )
+        return clipping(original, parameters, *args, **kwargs)
+
     with ExitStack() as stack:
-        stack.enter_context(_replaced(*internals.FUNCTION_FORWARD, classmethod(apply)))
+        # Uncompiled, each operation inside a compiled module can be seen.
+        watcher.while_active.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(watcher.while_active)
+        stack.enter_context(replaced(*internals.FUNCTION_FORWARD, classmethod(apply)))
         for (owner, name), wrapper in (
             (internals.RUN_BACKWARD, run_backward),
             (internals.FUNCTION_BACKWARD, function_backward),
             ((Optimizer, "add_param_group"), add_param_group),
             ((torch.overrides, "has_torch_function"), has_torch_function),
+            ((nn.Module, "train"), train),
+            ((LRScheduler, "step"), scheduler_step),
+            (internals.TOTAL_NORM, clipping),
+            (internals.CLIP_BY_NORM, clip),
+            ((nn.utils, "clip_grad_value_"), clip),
             ((GradScaler, "scale"), steps.scale),
             ((GradScaler, "unscale_"), steps.unscale),
             ((GradScaler, "step"), steps.scaler_step),
             ((GradScaler, "update"), steps.update),
         ):
-            stack.enter_context(_replaced(owner, name, _around(getattr(owner, name), wrapper)))
+            stack.enter_context(replaced(owner, name, _around(getattr(owner, name), wrapper)))
         stack.enter_context(register_optimizer_step_pre_hook(steps.before))
         stack.enter_context(register_optimizer_step_post_hook(steps.after))
         stack.enter_context(mode)
@@ -96,19 +138,6 @@ def _around(original: Any, wrapper: Callable[..., Any]) -> Callable[..., Any]:
         return wrapper(original, *args, **kwargs)
 
     return wrapped
-
-
-@contextmanager
-def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    original = vars(owner).get(name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        if original is None:
-            delattr(owner, name)
-        else:
-            setattr(owner, name, original)
 
 
 class _Steps:
@@ -127,6 +156,8 @@ class _Steps:
             return None
         watcher.stepping = False  # An earlier step may have raised.
         if not watcher.sees_call():
+            for owner in watcher.ledger.owners:
+                owner.steps_later |= owner.optimizer() is optimizer
             return None
         self._begun += 1
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
@@ -198,8 +229,8 @@ class _Steps:
 
     def _note_changes(self) -> None:
         before, self._before = self._before, {}
-        if self._step is not None:
-            self._watcher.ledger.note_changes(before, self._step.place)
+        if self._step is not None and before:
+            self._watcher.stepped(self._step, before)
 
     def _is_nested(self) -> bool:
         """Lookahead, and a subclass that calls `super().step()`, make one step out of two."""

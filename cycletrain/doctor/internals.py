@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction, Function, _SingleLevelFunction
 from torch.autograd.graph import Node
+from torch.nn.utils import clip_grad
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
@@ -23,6 +24,9 @@ _APPLY = vars(torch._C._FunctionBase)["apply"]
 # From torch 2.14, `Function.apply` is the C function itself. Before, it goes through its base class.
 FUNCTION_FORWARD = Function if vars(Function).get("apply") is _APPLY else _SingleLevelFunction, "apply"
 FUNCTION_BACKWARD = BackwardCFunction, "apply"
+# The two halves of `clip_grad_norm_`.
+TOTAL_NORM = clip_grad, "_get_total_norm"
+CLIP_BY_NORM = clip_grad, "_clip_grads_with_norm_"
 
 unobserved = torch._C.DisableTorchFunction
 """Keeps our own tensor operations from our own TorchFunctionMode."""

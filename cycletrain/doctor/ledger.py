@@ -1,6 +1,7 @@
 """Which backward has fed which weight, and which optimiser has used it."""
 
 import itertools
+import math
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -26,9 +27,11 @@ class Ledger:
         self.weights: list[Weight] = []
         """Those with a bit, in the order of their bits."""
         self.routes: dict[tuple[Place, ...], Route] = {}
-        self.last_change = 0
+        self.last_change = self.last_backward = 0
+        self.ended = False
+        """Whether the script has run to its end, even if not all of it was watched."""
         self.behind_dead_terms = 0
-        """The weights whose lack of a gradient a dead loss term explains."""
+        """The weights whose lack of a gradient another finding explains."""
         self.new_stamps: weakref.WeakSet[Any] = weakref.WeakSet()
         """Of the nodes that were made since the last step."""
         self._named = 0
@@ -75,11 +78,13 @@ class Ledger:
             owner = self._new_owner(optimizer)
         for group in optimizer.param_groups:
             for parameter in group["params"]:
-                weight = self.weight(parameter, lasting=True)
-                if not owner.bits & weight.bit:
-                    owner.bits |= weight.bit
-                    weight.owners.append(owner)
+                self.adopt(owner, self.weight(parameter, lasting=True))
         return owner
+
+    def adopt(self, owner: Owner, weight: Weight) -> None:
+        if not owner.bits & weight.bit:
+            owner.bits |= weight.bit
+            weight.owners.append(owner)
 
     def grad_norms(self, weights: Iterable[Weight]) -> dict[Weight, float]:
         """Of the gradients that are there. One that was cleared, in whatever way, loses its history."""
@@ -93,6 +98,7 @@ class Ledger:
 
     def feed(self, backward: Backward, before: dict[Weight, float], added: dict[Weight, float]) -> None:
         after = self.grad_norms(added)
+        self.last_backward, backward.finite = backward.time, all(map(math.isfinite, added.values()))
         for weight, amount in added.items():
             weight.reached += 1
             weight.edited_at = None
@@ -108,7 +114,8 @@ class Ledger:
         if owner.applied + owner.skipped == 0:
             self.learn_names()
         norms = self.grad_norms(self.with_bits(owner.bits))
-        step = Step(owner, self.tick(), here(), applied, norms, {})
+        rates = [float(group["lr"]) for group in optimizer.param_groups if group.get("lr") is not None]
+        step = Step(owner, self.tick(), here(), applied, norms, {}, max(rates, default=None))
         for weight in norms:
             for feed in weight.feeds:
                 step.sources.setdefault(feed.backward, {})[weight] = feed
@@ -122,7 +129,7 @@ class Ledger:
             for feed in feeds.values():
                 if step.owner not in feed.used_by:
                     feed.used_by += (step.owner,)
-        step.owner.last_step = step.time
+        step.owner.last_step, step.owner.last_place = step.time, step.place
 
     def note_changes(self, before: dict[Weight, Tensor], place: Place) -> int:
         """By value, because fused optimisers and `.data` leave version counters alone. Returns the bits."""
@@ -149,7 +156,7 @@ class Ledger:
         names, self._named = visible_names(), len(self.weights)
         for weight in self.weights:
             weight.name = names.get(id(weight.tensor()), weight.name)
-        for owner in self.owners:
+        for owner in (each for each in self.owners if not each.by_hand):
             if (name := names.get(id(owner.optimizer()))) is not None:
                 owner.name = name
             elif module := common_module([weight.name for weight in self.with_bits(owner.bits)]):

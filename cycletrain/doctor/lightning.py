@@ -28,6 +28,7 @@ class DoctorCallback(Callback):
 
     def on_train_batch_end(self, *_: Any) -> None:
         if self._watching and self._doctor.has_seen_enough():
+            self._doctor.stopped = True
             self._finish(None)
 
     def on_fit_end(self, *_: Any) -> None:

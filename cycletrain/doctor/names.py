@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import re
 from collections import deque
 from collections.abc import Iterator
 from types import FunctionType, ModuleType
@@ -16,6 +17,8 @@ _DEPTH = 3
 _MOST_ITEMS = 100
 # In `for opt in optimizers`, the place in the list says more.
 _LOOP_NAMES = {"o", "opt", "optim", "optimizer", "optimiser", "p", "param", "parameter"}
+# What Fabric, torch.compile and FSDP put around a module.
+_WRAPPERS = re.compile(r"\b_(forward_module|original_module|orig_mod|fsdp_wrapped_module)\.")
 
 
 def visible_names() -> dict[int, str]:
@@ -29,12 +32,16 @@ def visible_names() -> dict[int, str]:
         if issubclass(kind, Tensor | Optimizer):
             if id(value) not in names or (names[id(value)] in _LOOP_NAMES and name.endswith("]")):
                 names[id(value)] = name
+                # Fabric's and Accelerate's optimisers only pass each step on.
+                for inner in vars(value).values() if issubclass(kind, Optimizer) else ():
+                    if issubclass(type(inner), Optimizer):
+                        names.setdefault(id(inner), name)
         elif id(value) not in seen:
             seen.add(id(value))
             if issubclass(kind, nn.Module):
                 for path, parameter in value.named_parameters():
                     if "." not in names.get(id(parameter), ""):
-                        names[id(parameter)] = f"{name}.{path}"
+                        names[id(parameter)] = f"{name}.{_WRAPPERS.sub('', path)}"
             if depth < _DEPTH:
                 queue.extend((name + suffix, member, depth + 1) for suffix, member in _members(value))
     return names

@@ -11,7 +11,14 @@ from typing import Any, NamedTuple
 
 _PACKAGE = Path(__file__).parent.parent
 _MACHINERY = (Path(sysconfig.get_path("stdlib")), *(_PACKAGE / part for part in ("doctor", "engine", "cli")))
-_FRAMEWORKS = ("torch", "lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities")
+_FRAMEWORKS = (
+    "torch",
+    "lightning",
+    "pytorch_lightning",
+    "lightning_fabric",
+    "lightning_utilities",
+    "accelerate",
+)
 
 
 class Place(NamedTuple):

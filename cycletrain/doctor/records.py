@@ -5,8 +5,9 @@ A set of weights is an int, with one bit for each.
 
 import weakref
 from collections import Counter, deque
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -37,6 +38,18 @@ class Cut:
     """Whether it is made from autograd.grad's results alone, and was never detached on purpose."""
 
 
+class Operation(NamedTuple):
+    """One call of a tensor function. It holds tensors, so it must not be kept."""
+
+    word: str
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    inputs: Sequence[Tensor]
+    cuts: Sequence[Cut]
+    output: Tensor
+    place: Place
+
+
 class Scaling(NamedTuple):
     scaler: int
     scale: float
@@ -54,15 +67,19 @@ class Suspicion(NamedTuple):
 
 @dataclass(eq=False)
 class Owner:
-    """An optimiser, or a series of them that one line makes for the same job."""
+    """An optimiser, or a series of them that one line makes for the same job, or a hand-written update."""
 
-    optimizer: "weakref.ref[Optimizer]"
+    optimizer: Callable[[], Optimizer | None]
     place: Place
     name: str
     bits: int = 0
     applied: int = 0
     skipped: int = 0
     last_step: int = 0
+    last_place: Place | None = None
+    by_hand: bool = False
+    steps_later: bool = False
+    """Whether it has stepped since watching ended."""
 
     def __str__(self) -> str:
         return self.name
@@ -91,6 +108,10 @@ class Backward:
     suspicions: list[Suspicion] = field(default_factory=list)
     used_by: dict[Owner, int] = field(default_factory=dict)
     """With the time of the first step that used it."""
+    used_by_hand: bool = False
+    """Whether the script computed something from its gradients."""
+    cleared_at: Place | None = None
+    finite: bool = True
 
     @property
     def place(self) -> Place:
@@ -157,6 +178,8 @@ class Step:
     norms: dict[Weight, float]
     """Of each gradient that is there."""
     sources: dict[Backward, dict[Weight, Feed]]
+    rate: float | None = None
+    """The highest learning rate of its groups."""
 
 
 @dataclass

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import os
 import textwrap
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,6 +24,8 @@ class Report:
     notes: list[str]
     failure: str | None
     """Why the lack of a finding would not mean that the loop is right."""
+    untested: Sequence[str] = ()
+    """What these steps gave no occasion for."""
 
     def json(self) -> str:
         content: dict[str, object] = {"findings": [dataclasses.asdict(each) for each in self.findings]}
@@ -36,6 +39,8 @@ class Report:
             heading = f"{_short(each.file)}:{each.line}: {each.severity}: {each.kind}"
             blocks.append("\n".join([heading, _wrapped(each.message), _wrapped(f"Fix: {each.fix}")]))
         blocks += [textwrap.fill(f"Note: {note}", _WIDTH) for note in self.notes]
+        if self.untested and not self.findings and not self.failure:
+            blocks.append("\n".join(["Not checked:", *map(_wrapped, self.untested)]))
         errors = sum(each.severity == "error" for each in self.findings)
         verdict = [self.failure] if self.failure else []
         if self.findings:

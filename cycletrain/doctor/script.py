@@ -3,7 +3,7 @@
 import runpy
 import sys
 import traceback
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from cycletrain.doctor.context import Doctor
@@ -13,30 +13,43 @@ from cycletrain.doctor.watcher import Enough
 _OURS = Path(__file__).parent
 
 
-class _StoppingDoctor(Doctor):
+class StoppingDoctor(Doctor):
     _stops = True
 
 
 def examine(script: Path, arguments: Sequence[str], steps: int, ignore: Iterable[str]) -> tuple[Report, bool]:
-    """Runs it as `python script` would. Returns the report, and whether the script failed."""
-    doctor, argv, path = _StoppingDoctor(steps, ignore=ignore, quiet=True), sys.argv, list(sys.path)
+    """Returns the report, and whether the script failed."""
+    doctor = StoppingDoctor(steps, ignore=ignore, quiet=True)
+    crashed = watch(doctor, lambda: run_script(script, arguments))
+    return doctor.report, crashed
+
+
+def run_script(script: Path, arguments: Sequence[str]) -> None:
+    """As `python script` would."""
+    argv, path = sys.argv, list(sys.path)
     sys.argv = [str(script), *arguments]
     sys.path.insert(0, str(script.resolve().parent))
     try:
+        runpy.run_path(str(script.absolute()), run_name="__main__")
+    finally:
+        sys.argv, sys.path[:] = argv, path
+
+
+def watch(doctor: Doctor, work: Callable[[], object]) -> bool:
+    """Returns whether the work failed."""
+    try:
         with doctor:
-            runpy.run_path(str(script.absolute()), run_name="__main__")
+            work()
     except Enough:
         pass
     except SystemExit as exit:
         if isinstance(exit.code, str):
             print(exit.code, file=sys.stderr)
-        return doctor.report, bool(exit.code)
+        return bool(exit.code)
     except BaseException as error:
         _print_traceback(error)
-        return doctor.report, True
-    finally:
-        sys.argv, sys.path[:] = argv, path
-    return doctor.report, False
+        return True
+    return False
 
 
 def _print_traceback(error: BaseException) -> None:

@@ -33,6 +33,12 @@ def read(scalars: Iterable[Tensor]) -> list[float]:
     return torch.stack([value.to(values[0]) for value in values]).tolist() if values else []
 
 
+def world_size() -> int:
+    """0 without a process group."""
+    joined = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return torch.distributed.get_world_size() if joined else 0
+
+
 def address(tensor: Tensor) -> int:
     """0 for a tensor that has no plain memory of its own."""
     plain = not torch.nn.parameter.is_lazy(tensor) and tensor.layout == torch.strided and not tensor.is_nested

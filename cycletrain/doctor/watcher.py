@@ -1,9 +1,11 @@
 """Turns what the hooks see into records, and shows each record to every check."""
 
+import functools
 import itertools
+import operator
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -11,28 +13,34 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from cycletrain.doctor import internals
+from cycletrain.doctor.by_hand import HandUpdates
 from cycletrain.doctor.checks.base import Check
+from cycletrain.doctor.checks.broadcasts import Broadcasts
 from cycletrain.doctor.checks.coverage import Unoptimised, Unreached
 from cycletrain.doctor.checks.dead_terms import DeadTerms
+from cycletrain.doctor.checks.discards import Clips, Discards
 from cycletrain.doctor.checks.functions import Functions
+from cycletrain.doctor.checks.loss_inputs import Activations, ZeroLosses
 from cycletrain.doctor.checks.mixing import CrossLossLeak, StaleGrad
+from cycletrain.doctor.checks.modes import Modes
 from cycletrain.doctor.checks.non_finite import NonFinite
 from cycletrain.doctor.checks.outdated import FreedGraph, StaleCasts, StaleWeights
 from cycletrain.doctor.checks.retention import Retention
 from cycletrain.doctor.checks.scaling import LossScale, PartialStep
+from cycletrain.doctor.checks.schedules import Schedules
+from cycletrain.doctor.checks.signs import Signs
+from cycletrain.doctor.checks.stillness import Stillness
 from cycletrain.doctor.checks.stray_terms import StrayTerms
+from cycletrain.doctor.checks.unused import UnusedLosses
 from cycletrain.doctor.cuts import Cuts
-from cycletrain.doctor.findings import Findings
+from cycletrain.doctor.findings import Finding, Findings
 from cycletrain.doctor.graph import Graph, stamp, summands
 from cycletrain.doctor.ledger import Ledger
 from cycletrain.doctor.places import call_stack, here, is_called_by_trainer
-from cycletrain.doctor.records import Backward, Step, Weight
-from cycletrain.doctor.tensors import norm, read, tensors_in
+from cycletrain.doctor.records import Backward, Operation, Step, Suspicion, Weight
+from cycletrain.doctor.tensors import norm, read, tensors_in, world_size
 
-_CHECKS = (
-    *(FreedGraph, StaleWeights, StaleCasts, StaleGrad, CrossLossLeak, DeadTerms, NonFinite, PartialStep),
-    *(StrayTerms, Retention, Unoptimised, Unreached),
-)
+MakeCheck = Callable[[Ledger, Findings], Check]
 # How much longer to wait for an optimiser that steps less often than the others, or whose steps are skipped.
 _PATIENCE = 5
 
@@ -53,29 +61,45 @@ class _Pass:
 
 
 class Watcher:
-    def __init__(self, steps: int, *, stops: bool) -> None:
-        self.ledger, self.findings = Ledger(), Findings()
-        self.cuts = Cuts(self.ledger)
+    def __init__(self, steps: int, more_checks: Sequence[MakeCheck] = (), *, stops: bool) -> None:
+        self.ledger, self.findings = both = Ledger(), Findings()
+        self.cuts, self.by_hand = Cuts(self.ledger), HandUpdates(self.ledger)
         self.notes: dict[str, None] = {}
         """What could not be judged, and why."""
-        self.functions = Functions(self.ledger, self.findings)
-        self.loss_scale = LossScale(self.ledger, self.findings)
-        self._checks: list[Check] = [check(self.ledger, self.findings) for check in _CHECKS]
-        # After the checks of freed graphs and stale weights, whose errors also come up in custom backwards.
-        self._checks[2:2] = self.functions, self.loss_scale
+        self.untested: list[str] = []
+        self.functions, self.loss_scale, self.modes = Functions(*both), LossScale(*both), Modes(*both)
+        self.unused, self.discards, self.clips = UnusedLosses(*both), Discards(*both), Clips(*both)
+        self.stillness, self.schedules = Stillness(*both), Schedules(*both)
+        # A check keeps quiet about what one before it has explained.
+        self._checks: list[Check] = [
+            *(FreedGraph(*both), StaleWeights(*both), self.functions, self.loss_scale),
+            *(
+                make(*both)
+                for make in (StaleCasts, StaleGrad, CrossLossLeak, DeadTerms, NonFinite, PartialStep)
+            ),
+            *(make(*both) for make in (StrayTerms, Retention, Activations, ZeroLosses, Broadcasts, Signs)),
+            *(self.unused, self.discards, Unoptimised(*both), Unreached(*both), self.clips),
+            *(self.stillness, self.schedules, self.modes, *(make(*both) for make in more_checks)),
+        ]
+        self._by_word: dict[str, list[Check]] = {}
         self._steps, self._stops = steps, stops
         self._pass: _Pass | None = None
+        self._ranks, self._compares_ranks = 0, bool(more_checks)
+        self.while_active = ExitStack()
         self.active = True
-        self.stepping = False
-        """Whether an optimiser's own code is running."""
+        self.stepping = self.clipping = False
+        """Whether an optimiser's own code is running, or PyTorch's clipping."""
 
     def sees_operations(self) -> bool:
         return self.active and not self.stepping and not internals.is_transforming()
 
     def sees_call(self) -> bool:
         """Asked before each backward and step, which is where watching ends."""
-        if self.active and self._pass is None and not self.stepping and self.has_enough():
-            self.active = False
+        if self.active and self._pass is None and not self.stepping:
+            self._take_hand_steps()
+            if self.has_enough():
+                self.active = False
+                self.while_active.close()
         if not self.active and self._stops and self.has_enough():
             raise Enough
         return self.active and not internals.is_transforming()
@@ -84,12 +108,13 @@ class Watcher:
         owners = self.ledger.owners
         if any(owner.applied + owner.skipped >= _PATIENCE * self._steps for owner in owners):
             return True
-        done = wanted = 0
-        for owner in owners:
-            done |= owner.bits if owner.applied >= self._steps else 0
-            wanted |= owner.bits if owner.optimizer() is not None else 0
+        done = [owner for owner in owners if owner.applied >= self._steps]
         # An optimiser that only wraps another, as SAM does, may never step itself.
-        return done != 0 and not wanted & ~done
+        covered = functools.reduce(operator.or_, (owner.bits for owner in done if owner.applied > 1), 0)
+        return bool(done) and all(
+            owner in done or owner.optimizer() is None or not (owner.last_step or owner.bits & ~covered)
+            for owner in owners
+        )
 
     def safely(self, action: Callable[..., _Result], *args: Any) -> _Result | None:
         """A fault of the doctor's must not become the script's."""
@@ -131,15 +156,23 @@ class Watcher:
             for handle in handles:
                 handle.remove()
 
+    def operation(self, call: Operation) -> None:
+        checks = self._by_word.get(call.word)
+        if checks is None:
+            checks = [each for each in self._checks if each.words is None or call.word in each.words]
+            self._by_word[call.word] = checks
+        for check in checks:
+            check.operation(call)
+
     def take_step(self, optimizer: Optimizer, *, applied: bool) -> Step:
         """The optimiser is about to use its gradients, or has been kept from it."""
         step = self.ledger.begin_step(optimizer, applied=applied)
-        self._tell(lambda check: check.step(step))
-        for backward, feeds in step.sources.items():
-            self._confirm(backward, sum(weight.bit for weight in feeds), step.owner.last_step)
-        self.ledger.use_gradients(step)
-        self.cuts.forget_readings()
+        self._use(step)
         return step
+
+    def stepped(self, step: Step, before: dict[Weight, Tensor]) -> None:
+        moved = self.ledger.note_changes(before, step.place)
+        self._tell(lambda check: check.stepped(step, before, moved))
 
     def changed_by_hand(self, bits: int) -> None:
         """A hand-written update uses a gradient as an optimiser would."""
@@ -148,10 +181,31 @@ class Watcher:
                 for feed in weight.feeds:
                     self._confirm(feed.backward, weight.bit, 0)
 
-    def finish(self, *, ran_to_end: bool) -> None:
+    def finish(self, *, ended: bool) -> None:
+        """`ended` is whether the script has run to its end."""
+        self._take_hand_steps()
+        saw_all, self.ledger.ended = ended and self.active, ended
         self.active = self._stops = False
-        self._tell(lambda check: check.finish(ran_to_end=ran_to_end))
+        self._tell(lambda check: check.finish(ran_to_end=saw_all))
         self.notes |= dict.fromkeys(note for check in self._checks for note in check.notes)
+        self.untested += [line for check in self._checks for line in check.untested]
+        if self._ranks == 1 or (self._ranks and not self._compares_ranks):
+            self.untested.append("One rank was watched, so `rank-drift` was not tested. --ranks 2 tests it.")
+        if not saw_all:
+            self.untested.append("Whatever starts after these steps was not seen. Raise --steps to reach it.")
+
+    def _take_hand_steps(self) -> None:
+        for step in self.by_hand.finished():
+            self.safely(self._use, step)
+            step.owner.applied += 1
+
+    def _use(self, step: Step) -> None:
+        self._ranks = max(self._ranks, world_size())
+        self._tell(lambda check: check.step(step))
+        for backward, feeds in step.sources.items():
+            self._confirm(backward, sum(weight.bit for weight in feeds), step.owner.last_step)
+        self.ledger.use_gradients(step)
+        self.cuts.forget_readings()
 
     def _tell(self, event: Callable[[Check], None]) -> None:
         for check in self._checks:
@@ -182,6 +236,8 @@ class Watcher:
                 earlier = backward.cuts.get(cut.place, cut)
                 backward.cuts[cut.place] = replace(cut, bits=cut.bits | earlier.bits)
         if backward.accumulates:
+            accused = ((node, each) for node, each in graph.tags if isinstance(each, Finding))
+            backward.suspicions += [Suspicion(graph.stamps[node].bits, each) for node, each in accused]
             fresh = [weight for weight in graph.leaves.values() if weight not in current.added]
             current.before |= self.ledger.grad_norms(fresh)
             for node, weight in graph.leaves.items():

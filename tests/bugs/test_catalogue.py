@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.autograd import gradcheck, gradgradcheck
 
+from cycletrain import Doctor
 from cycletrain.bugs import catalogue, find
 from cycletrain.doctor.findings import KINDS
 from tests.support import COMMAND, ROOT, refusal, succeed
@@ -32,7 +33,7 @@ def test_the_list_has_the_founding_reports_and_every_kind():
     rows = json.loads(succeed("bugs", "--json").out)
     assert all(list(row) == ["name", "kind", "summary"] for row in rows)
     assert [row["name"] for row in rows[:5]] == FOUNDING
-    assert {row["kind"] for row in rows} == {*KINDS, "rank-drift", "compiled-retained-graph"}
+    assert {row["kind"] for row in rows} == {*KINDS, "compiled-retained-graph"}
     assert all(row["summary"] in succeed("bugs").out for row in rows)
 
 
@@ -53,6 +54,15 @@ def test_the_fix_gives_the_true_answer_and_the_bug_does_not(name):
     else:
         assert len(found["broken"]) == len(found["true"])
         assert found["broken"] != pytest.approx(found["true"], rel=1e-2)
+
+
+@pytest.mark.parametrize("kind", KINDS[KINDS.index("unused-loss") : -1])
+def test_the_doctor_names_the_broken_version_alone(kind):
+    module = find(kind).load()
+    for version, expected in ((module.broken, [kind]), (module.fixed, [])):
+        with Doctor(quiet=True) as doctor:
+            version()
+        assert [found.kind for found in doctor.findings] == expected
 
 
 @pytest.mark.gpu
@@ -97,6 +107,7 @@ def test_each_source_stands_alone_and_cites_its_report(bug):
     assert bug.report in source
 
 
+@pytest.mark.slow
 def test_a_printed_source_runs(tmp_path):
     script = tmp_path / "report.py"
     script.write_bytes(subprocess.check_output([*COMMAND, "bugs", "burn-2077", "--source"]))

@@ -225,6 +225,7 @@ def train_on_rank(name, rank):
     return weights(network).tolist()
 
 
+@pytest.mark.slow
 def test_ranks_stay_together():
     bug = load("rank-drift")
     assert bug.on_every_rank(partial(train_on_rank, "rank-drift")) == true(bug)

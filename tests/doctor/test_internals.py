@@ -120,3 +120,15 @@ def test_a_step_hook_can_tell_that_a_fused_step_is_skipped(x, factor):
     scaler.scale(x.sum() * factor).backward()
     scaler.step(optimizer)
     assert seen == [factor != 1, True]
+
+
+def test_clipping_by_norm_goes_through_its_two_halves(x):
+    x.sum().backward()
+    with (
+        patch.object(*internals.TOTAL_NORM, wraps=getattr(*internals.TOTAL_NORM)) as measure,
+        patch.object(*internals.CLIP_BY_NORM, wraps=getattr(*internals.CLIP_BY_NORM)) as clip,
+    ):
+        torch.nn.utils.clip_grad_norm_([x], 0.5)
+        torch.nn.utils.clip_grad_norm_([], 0.5)
+    assert measure.call_count == 2
+    assert [(len(call.args[0]), call.args[1]) for call in clip.call_args_list] == [(1, 0.5), (0, 0.5)]

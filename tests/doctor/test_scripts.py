@@ -11,6 +11,17 @@ from tests.support import SHARED
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 OURS = sorted(SCRIPTS.glob("*.py"))
+REPORTS = sorted(SCRIPTS.with_name("reports").glob("*.py"))
+# Most of these are right or wrong only by what their authors meant.
+UNNAMED = {
+    *("compvis_taming_transformers_57", "coqui_ai_tts_419", "gentaiscool_end2end_asr_pytorch_4"),
+    *("huggingface_diffusers_1009", "k2_fsa_icefall_1292", "namisan_mt_dnn_37", "zeleni9_pytorch_wgan_40"),
+    *("eriklindernoren_pytorch_yolov3_325", "mrsyee_pg_is_all_you_need_37", "poppinace_indexnet_matting_35"),
+    *("saltoricristiano_cosmix_uda_21", "thesouther_marl_8"),
+    "zhaoyuzhi_deepfillv2_6",  # Its critic never steps, which is reported as optimizer-coverage.
+}
+# Its right version injects a loss in a custom backward, which the warning says is fine.
+WARNED = "nvidia_nemo_automodel_1408"
 ALL = OURS + sorted(SHARED.glob("bugs/*.py"))
 BUGGY = [script for script in ALL if not script.name.startswith(("ok_", "unusual_"))]
 
@@ -27,7 +38,18 @@ def expected(script):
 
 
 def test_our_scripts_have_every_kind():
-    assert {marked_fault(script)[0] for script in BUGGY if script in OURS} == set(KINDS)
+    kinds = {marked_fault(script)[0] for script in BUGGY + REPORTS if script in OURS + REPORTS}
+    # The reports of the first two have labels of their own.
+    assert set(KINDS) - kinds == {"wrong-schedule", "weights-never-move", "rank-drift"}
+
+
+@each(REPORTS)
+def test_a_public_report_is_named_at_a_fair_line_and_its_fix_is_clean(script):
+    kind, lines = marked_fault(script)
+    fair = [found.kind for found in diagnose(script)[0].findings if found.line in lines]
+    assert (kind in fair or (kind not in KINDS and fair != [])) == (script.stem not in UNNAMED)
+    fixed, _ = diagnose(script, "--fixed")
+    assert [found.severity for found in fixed.findings] == ["warning"] * (script.stem == WARNED), fixed
 
 
 @each(BUGGY)
@@ -60,7 +82,8 @@ def test_an_unusual_script_gets_at_most_a_warning_that_says_when_it_is_fine(scri
     )
 
 
-@each(OURS)
+@each(OURS + REPORTS[::3])
+@pytest.mark.slow
 def test_watching_changes_no_bit_of_the_result(script):
     report, printed = diagnose(script, steps=1000)
     if report.failure:

@@ -45,6 +45,7 @@ def loop(steps, *, clear=True, network=None):
         optimizer.step()
 
 
+@pytest.mark.slow
 def test_the_command_reports_a_fault_as_text_and_json(tmp_path):
     buggy = SCRIPTS / "cyclegan_clears_once.py"
     done = subprocess.run(
@@ -183,7 +184,7 @@ def test_our_own_recipes_are_clean(tmp_path, photos, recipe, overrides):
 
 
 @pytest.mark.parametrize(("clear", "kinds"), [(True, []), (False, ["stale-grad"])])
-def test_a_compiled_network_is_watched_from_outside(clear, kinds):
+def test_a_compiled_network_is_watched(clear, kinds):
     torch.compiler.reset()
     network = torch.compile(
         nn.Sequential(nn.Linear(2, 3), nn.Tanh(), nn.Linear(3, 1)), backend="aot_eager", fullgraph=True

@@ -47,7 +47,8 @@ class Unoptimised(Check):
             for weight in self._first
             if weight.reached > 1
             and weight.changed is None
-            and not any(owner.last_step for owner in weight.owners)
+            and not (self._first[weight].used_by_hand and _is_half(weight))
+            and not any(owner.last_step or owner.steps_later for owner in weight.owners)
         ]
         if orphans := [weight for weight in idle if not weight.owners]:
             self._report_orphans(orphans, stepped)
@@ -60,7 +61,8 @@ class Unoptimised(Check):
                     "holds them, never steps."
                 )
                 fix = f"Step {owner} after that backward."
-                found = finding("optimizer-coverage", owner.place, message, fix, fine_if="it starts later")
+                fine_if = None if self.ledger.ended else "it starts later"
+                found = finding("optimizer-coverage", owner.place, message, fix, fine_if=fine_if)
                 self.findings.add(found, owner)
 
     def _report_orphans(self, orphans: list[Weight], stepped: list[Owner]) -> None:
@@ -76,6 +78,12 @@ class Unoptimised(Check):
         fix = "Give them to an optimiser, or freeze them with requires_grad_(False), which also saves time."
         fine_if = None if wasted else "they are meant to stay fixed, as a pretrained feature network is"
         self.findings.add(finding("optimizer-coverage", owner.place, message, fix, fine_if=fine_if))
+
+
+def _is_half(weight: Weight) -> bool:
+    """It may follow a master copy, in steps that are too small to show at once."""
+    leaf = weight.tensor()
+    return leaf is not None and leaf.element_size() < 4
 
 
 class Unreached(Check):
@@ -121,14 +129,16 @@ class Unreached(Check):
                     f"{owner} steps {self._empty_steps[owner]} times while all its parameters are frozen."
                 )
                 fix = "Call requires_grad_(True) on them before the forward that should train them."
-                self._add(owner.place, message, fix, "they are unfrozen later")
+                self._add(owner.place, message, fix, None if ran_to_end else "they are unfrozen later")
             for place, (name, bits) in self._flat.items():
                 if zero := self.ledger.with_bits(owner.bits & bits & self._with_gradient & ~self._nonzero):
                     message = (
                         f"The gradient of {listing(zero)} is always zero, because {name}() here is flat."
                     )
                     fix = f"Pass the gradient straight through: x + ({name}(x) - x).detach()."
-                    self._add(place, message, fix, "their loss starts after a warm-up")
+                    self._add(
+                        place, message, fix, None if ran_to_end else "their loss starts after a warm-up"
+                    )
 
     def _explained(self, bits: int) -> bool:
         """Whether a dead loss term, which is reported already, accounts for all of these weights."""
@@ -167,7 +177,9 @@ class Unreached(Check):
                 "Check that the loss uses these very tensors, not copies made before or after the optimiser, "
                 "and that zero_grad() does not come between the backward and the step."
             )
-            fine_if = "they are unused, or start after a warm-up"
+            fine_if = (
+                "they are meant to be unused" if ran_to_end else "they are unused, or start after a warm-up"
+            )
             self._add(
                 owner.place, message, fix, None if ran_to_end and bits == owner.bits else fine_if, owner
             )

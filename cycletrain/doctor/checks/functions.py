@@ -25,10 +25,11 @@ from cycletrain.doctor.graph import Graph, stamp
 from cycletrain.doctor.ledger import Ledger
 from cycletrain.doctor.places import Place, definition, here
 from cycletrain.doctor.records import Backward
-from cycletrain.doctor.tensors import norm, tensors_in
+from cycletrain.doctor.tensors import norm, tensors_in, world_size
 
 _KEY = "cycletrain.doctor.call"
 _MOST_PLACES = 4
+_HEAD = "backward-ignores-head-grad"
 
 
 @dataclass(eq=False)
@@ -173,7 +174,7 @@ class Functions(Check):
             self._report_repeat(*self._failed)
 
     def finish(self, *, ran_to_end: bool) -> None:
-        if torch.distributed.is_available() and torch.distributed.is_initialized() and self._uses:
+        if world_size() and self._uses:
             self.notes.append("Custom backwards were not run again, because they may wait for other ranks.")
             return
         for use in (use for uses in self._uses.values() for use in uses.values()):
@@ -189,8 +190,14 @@ class Functions(Check):
     def _try(self, use: _Use, sample: _Sample) -> None:
         probe = _probe(use, sample)
         self._try_heads(use, probe, only_ones=_all_ones(sample.heads))
-        if use.repeated_by and (difference := faults.second_run(probe)):
+        self._try_uneven_heads(use, probe, sample)
+        if (difference := faults.second_run(probe)) and use.repeated_by:
             self._report_repeat(use, difference)
+        elif difference:
+            self.notes.append(
+                f"This loop runs {use} once per forward. Run a second time on copies, it {difference}, so "
+                "two losses cannot share its graph (`backward-consumes-state`)."
+            )
         if use.differentiated and use.second_order is not None:
             wanted = [isinstance(head, Tensor) and head.requires_grad for head in use.second_order.heads]
             wrong = faults.second_derivative(_probe(use, use.second_order), of_heads=any(wanted))
@@ -213,7 +220,23 @@ class Functions(Check):
         else:
             message += " Loss weights and the loss scale have no effect on it."
         fix = "Multiply every gradient that it returns by the incoming one."
-        self._add("backward-ignores-head-grad", use, message, fix, fine_if)
+        self._add(_HEAD, use, message, fix, fine_if)
+
+    def _try_uneven_heads(self, use: _Use, probe: Probe, sample: _Sample) -> None:
+        """A straight-through estimator is wrong for every head, and on purpose."""
+        heads = tensors_in(sample.heads)
+        if self.findings.has(_HEAD, use.definition) or all(each.min() == each.max() for each in heads):
+            return
+        ones = _Sample(
+            sample.arguments, [torch.ones_like(x) if isinstance(x, Tensor) else x for x in sample.heads]
+        )
+        if faults.first_derivative(probe) and not faults.first_derivative(_probe(use, ones)):
+            message = (
+                f"{use} is right when all the elements of its incoming gradient are equal, but wrong for "
+                "the one that it got here. Weights and masks on its result have the wrong effect."
+            )
+            fix = "Multiply by the incoming gradient element by element."
+            self._add(_HEAD, use, message, fix, "it reshapes gradients on purpose")
 
     def _report_write(self, use: _Use, leaf: Tensor, index: int, written: float, returned: Any) -> None:
         weight = self.ledger.known(leaf)

@@ -2,12 +2,15 @@
 
 import math
 from collections import deque
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from torch import Tensor
+
 from cycletrain.doctor.checks.base import Check
-from cycletrain.doctor.findings import Findings, finding
+from cycletrain.doctor.findings import Finding, Findings, finding
 from cycletrain.doctor.ledger import Ledger, listing
-from cycletrain.doctor.records import Backward, Owner, Step
+from cycletrain.doctor.records import Backward, Feed, Owner, Step, Weight
 
 # A step is judged this many steps later, when it is known who else has used its backwards.
 _DELAY = 16
@@ -16,23 +19,57 @@ _OPPOSED = -0.9
 
 
 class StaleGrad(Check):
+    """And gradients that are applied twice with no backward in between."""
+
+    def __init__(self, ledger: Ledger, findings: Findings) -> None:
+        super().__init__(ledger, findings)
+        self._repeat: tuple[Step, int, Finding] | None = None
+
     def step(self, step: Step) -> None:
+        owner, has_news = step.owner, any(not backward.used_by for backward in step.sources)
+        steps_twice = self.ledger.last_backward < owner.last_step and step.place != owner.last_place
         for backward, feeds in step.sources.items():
-            again = {weight: feed for weight, feed in feeds.items() if step.owner in feed.used_by}
+            again = {weight: feed for weight, feed in feeds.items() if feed.used_by}
             if again:
-                size = math.hypot(*(feed.added for feed in again.values()))
-                message = (
-                    f"This step of {step.owner} uses the gradient of {backward} a second time: it was never "
-                    f"cleared from {listing(again)}. Its norm was {size:.3g}, and the whole step's is "
-                    f"{_size(step):.3g}."
-                )
-                fix = f"Clear the gradients of {step.owner} once per step, before that step's first backward."
-                decayed = all(feed.decayed for feed in again.values())
-                fine_if = "you scale the old gradient down on purpose, as momentum" if decayed else None
-                self.findings.add(
-                    finding("stale-grad", step.place, message, fix, fine_if=fine_if), step.owner
-                )
+                first = next(iter(again.values())).used_by[0]
+                if has_news or (first is owner and not steps_twice):
+                    self._report_stale(step, backward, again)
+                else:
+                    self._repeat = (
+                        step,
+                        sum(each.bit for each in again),
+                        _duplicate(step, backward, first, again),
+                    )
                 return
+
+    def stepped(self, step: Step, before: Mapping[Weight, Tensor], moved: int) -> None:
+        # Some optimisers only keep an average of the weights.
+        if self._repeat is not None and self._repeat[0] is step and self._repeat[1] & moved:
+            self.findings.add(self._repeat[2], step.owner)
+
+    def _report_stale(self, step: Step, backward: Backward, again: dict[Weight, Feed]) -> None:
+        size = math.hypot(*(feed.added for feed in again.values()))
+        message = (
+            f"This step of {step.owner} uses the gradient of {backward} a second time: it was never cleared "
+            f"from {listing(again)}. Its norm was {size:.3g}, and the whole step's is {_size(step):.3g}."
+        )
+        fix = f"Clear the gradients of {step.owner} once per step, before that step's first backward."
+        fine_if = None
+        if all(feed.decayed for feed in again.values()):
+            fine_if = "you scale the old gradient down on purpose, as momentum"
+        elif not any(step.owner in feed.used_by for feed in again.values()):
+            fine_if = "both optimisers should apply it"
+        self.findings.add(finding("stale-grad", step.place, message, fix, fine_if=fine_if), step.owner)
+
+
+def _duplicate(step: Step, backward: Backward, first: Owner, weights: Iterable[Weight]) -> Finding:
+    message = (
+        f"This step of {step.owner} applies the gradient of {backward} to {listing(weights)}, as the step of "
+        f"{first} at {first.last_place} has already."
+    )
+    fix = "Give each weight one optimiser, and step it once. A scheduler comes from torch.optim.lr_scheduler."
+    fine_if = None if first.bits == step.owner.bits else "the weights that they share should move twice"
+    return finding("duplicate-optimizer", step.place, message, fix, fine_if=fine_if)
 
 
 class _Mixture(NamedTuple):
@@ -57,7 +94,9 @@ class CrossLossLeak(Check):
         while self._waiting:
             self._judge(self._waiting.popleft())
         for owner in self.ledger.owners:
-            if self.findings.has("stale-grad", owner):
+            if self.findings.has("duplicate-optimizer", owner):
+                self.findings.withdraw("stale-grad", owner)
+            if self.findings.has("stale-grad", owner) or self.findings.has("duplicate-optimizer", owner):
                 self.findings.withdraw("cross-loss-leak", owner)
             if self.findings.has("stale-grad", owner) or self.findings.has("cross-loss-leak", owner):
                 self.findings.withdraw("scale-changed-between-steps", owner)

@@ -49,6 +49,10 @@ class Retention(Check):
             growth.peak, growth.evidence = alive, _evidence(held, alive) if held else growth.evidence
 
     def finish(self, *, ran_to_end: bool) -> None:
+        if all(growth.samples < _FEWEST_GRAPHS for growth in self._growth.values()):
+            self.untested.append(
+                f"Several kinds, such as `graph-retention`, need {_FEWEST_GRAPHS} steps or more."
+            )
         for growth in self._growth.values():
             enough = max(_FEWEST_GRAPHS - 1, _SHARE_OF_STEPS * (growth.samples - 1))
             if growth.evidence is not None and growth.rises >= enough:

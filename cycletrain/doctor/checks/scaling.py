@@ -121,6 +121,7 @@ class PartialStep(Check):
     def __init__(self, ledger: Ledger, findings: Findings) -> None:
         super().__init__(ledger, findings)
         self._recent: deque[Step] = deque(maxlen=8)
+        self._scaled: set[Owner] = set()
 
     def step(self, step: Step) -> None:
         for earlier in self._recent:
@@ -145,6 +146,12 @@ class PartialStep(Check):
                 )
                 self.findings.add(found, frozenset([moved.owner, skipped.owner]))
         self._recent.append(step)
+        if any(backward.scaling for backward in step.sources):
+            self._scaled.add(step.owner)
+
+    def finish(self, *, ran_to_end: bool) -> None:
+        if len(self._scaled) > 1 and not any(owner.skipped for owner in self._scaled):
+            self.untested.append("No overflow occurred, so `partial-step` was not tested.")
 
 
 def _still_scaled(weight: Weight) -> Feed | None:

@@ -1,0 +1,205 @@
+"""Backwards whose gradients no step uses, and clipping that no step feels."""
+
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from math import isfinite
+
+from cycletrain.doctor.checks.base import Check
+from cycletrain.doctor.findings import Findings, finding
+from cycletrain.doctor.graph import Graph
+from cycletrain.doctor.ledger import Ledger, listing
+from cycletrain.doctor.places import Place, call_stack
+from cycletrain.doctor.records import Backward, Owner, Step, Weight
+
+_FEWEST = 3
+# A loop may drop the odd batch on purpose, for a spike or at the end of an epoch.
+_SHARE_DROPPED = 0.45
+# A limit this high only asks for the norm.
+_NO_LIMIT = 1e6
+_READS_PER_WEIGHT = 16
+_KIND = "discarded-grad"
+
+
+@dataclass
+class _Fate:
+    """Of the backwards from one call stack."""
+
+    used: int = 0
+    dropped: int = 0
+    bits: int = 0
+    cleared_at: Place | None = None
+    streak: int = 0
+    streaks: Counter[int] = field(default_factory=Counter)
+    """How many in a row were dropped before one was used."""
+
+
+class Discards(Check):
+    def __init__(self, ledger: Ledger, findings: Findings) -> None:
+        super().__init__(ledger, findings)
+        self._pending: deque[Backward] = deque(maxlen=256)
+        self._reads: OrderedDict[int, list[Backward]] = OrderedDict()
+        self._latest: Backward | None = None
+        self._fates: dict[tuple[Place, ...], _Fate] = defaultdict(_Fate)
+        self._empty_steps: Counter[tuple[Owner, Place, Place, bool]] = Counter()
+
+    def gradient_read(self, weight: Weight | None, time: int) -> None:
+        """`zero_grad` looks at every weight's gradient, but any other is looked at only to be used."""
+        if weight is None or not weight.bit:
+            if self._latest is not None:
+                self._latest.used_by_hand = True
+        elif weight.feeds:
+            self._reads[time] = [feed.backward for feed in weight.feeds]
+            if len(self._reads) > _READS_PER_WEIGHT * len(self.ledger.weights):
+                self._reads.popitem(last=False)
+
+    def gradient_used(self, time: int) -> None:
+        """The script has done something with the `.grad` that it read at that time."""
+        for backward in self._reads.pop(time, ()):
+            backward.used_by_hand = True
+
+    def after_backward(self, backward: Backward, graph: Graph) -> None:
+        if backward.accumulates and backward is not self._latest:
+            self._latest = backward
+            self._pending.append(backward)
+        if not backward.finite:  # Whatever waits may rightly be dropped with it.
+            self._pending.clear()
+
+    def step(self, step: Step) -> None:
+        latest, owner = self._latest, step.owner
+        if latest is not None and latest.time > owner.last_step and not any(step.norms.values()):
+            frozen = _reaches_no_weight(latest) and not latest.used_by_hand
+            if frozen or latest.fed & owner.bits:
+                self._empty_steps[owner, latest.place, step.place, frozen] += 1
+        for _ in range(len(self._pending)):
+            backward = self._pending.popleft()
+            if backward in step.sources or backward.used_by or backward.used_by_hand:
+                fate = self._fates[backward.stack]
+                fate.streaks[fate.streak] += 1
+                fate.used, fate.streak = fate.used + 1, 0
+            elif backward is latest or self._is_held(backward):
+                self._pending.append(backward)
+            elif backward.fed or _reaches_no_weight(backward):
+                fate = self._fates[backward.stack]
+                fate.dropped, fate.streak = fate.dropped + 1, fate.streak + 1
+                fate.bits, fate.cleared_at = fate.bits | backward.fed, backward.cleared_at
+
+    def finish(self, *, ran_to_end: bool) -> None:
+        if self.findings.has("missing-create-graph") or self.findings.has("backward-writes-grad"):
+            return
+        for (owner, place, step_place, frozen), count in self._empty_steps.items():
+            if count >= (2 if frozen else max(2, _SHARE_DROPPED * owner.applied)):
+                self._report_empty_steps(owner, place, step_place, frozen)
+        stepped = sum(weight.bit for weight in self.ledger.weights if any(o.last_step for o in weight.owners))
+        for stack, fate in self._fates.items():
+            often = fate.dropped >= max(_FEWEST, _SHARE_DROPPED * (fate.dropped + fate.used))
+            # Weights that no optimiser steps are a finding of their own.
+            if often and not self.findings.has(_KIND, stack[0]) and not fate.bits & ~stepped:
+                self._report_drops(stack[0], fate)
+
+    def _is_held(self, backward: Backward) -> bool:
+        return any(
+            len(weight.feeds) == weight.feeds.maxlen
+            or any(feed.backward is backward for feed in weight.feeds)
+            for weight in self.ledger.with_bits(backward.fed)
+        )
+
+    def _report_empty_steps(self, owner: Owner, place: Place, step_place: Place, frozen: bool) -> None:
+        cause = "reaches no weight that requires a gradient" if frozen else "is cleared before it is used"
+        message = f"This backward {cause}, so the step of {owner} at {step_place} has no gradient."
+        fix = "Call zero_grad() before the backward or after the step, and not between them."
+        if frozen:
+            fix = "Call requires_grad_(True) on the network before the forward that should train it."
+        self.ledger.behind_dead_terms |= owner.bits
+        self.findings.add(finding(_KIND, place, message, fix))
+
+    def _report_drops(self, place: Place, fate: _Fate) -> None:
+        message = f"No step used {fate.dropped} of the {fate.dropped + fate.used} backwards at {place}: "
+        if fate.bits:
+            message += f"their gradients were cleared from {listing(self.ledger.with_bits(fate.bits))} first."
+            fix = "Call zero_grad() once per step, before the first of the backwards that it should add up."
+        else:
+            message += "they reach no weight that requires a gradient."
+            fix = "Keep the graph whole, and the weights unfrozen, in the forward that should train them."
+        # The same number before every step, but for the first.
+        regular = any(
+            streak and count >= max(_FEWEST, fate.used - 1) for streak, count in fate.streaks.items()
+        )
+        fine_if = None if regular else "those steps are skipped on purpose, or a hook takes the gradients"
+        self.findings.add(finding(_KIND, fate.cleared_at or place, message, fix, fine_if=fine_if), place)
+
+
+def _reaches_no_weight(backward: Backward) -> bool:
+    return backward.from_scalar and not any(backward.depths)
+
+
+@dataclass(eq=False)
+class _Clip:
+    calls: int = 0
+    first: int = 0
+    felt: bool = False
+    had_parameters: bool = False
+    had_used_gradients: bool = False
+    had_fresh_gradients: bool = False
+    bits: int = 0
+
+
+class Clips(Check):
+    def __init__(self, ledger: Ledger, findings: Findings) -> None:
+        super().__init__(ledger, findings)
+        self._clips: dict[tuple[Place, ...], _Clip] = defaultdict(_Clip)
+        self._clipped: dict[Weight, set[_Clip]] = defaultdict(set)
+
+    def clipped(self, weights: Iterable[Weight], limit: float = 1.0) -> None:
+        clip = self._clips[call_stack()]
+        clip.felt |= not isfinite(limit) or limit >= _NO_LIMIT
+        if clip.felt:
+            return
+        weights = list(weights)
+        clip.calls, clip.first = clip.calls + 1, clip.first or self.ledger.tick()
+        clip.had_parameters |= bool(weights)
+        for weight, size in self.ledger.grad_norms(weights).items():
+            if size:
+                used = bool(weight.feeds) and all(feed.used_by for feed in weight.feeds)
+                clip.had_used_gradients |= used
+                clip.had_fresh_gradients |= not used
+                clip.bits |= weight.bit
+                self._clipped[weight].add(clip)
+
+    def after_backward(self, backward: Backward, graph: Graph) -> None:
+        for weight in graph.leaves.values() if self._clipped and backward.accumulates else ():
+            if not weight.feeds or not weight.feeds[-1].before:
+                self._clipped.pop(weight, None)
+
+    def step(self, step: Step) -> None:
+        for weight, size in step.norms.items() if self._clipped else ():
+            for clip in self._clipped.pop(weight, ()):
+                clip.felt |= bool(size)
+
+    def finish(self, *, ran_to_end: bool) -> None:
+        if any(map(self.findings.has, (_KIND, "params-cut-from-graph", "optimizer-coverage"))):
+            return
+        for stack, clip in self._clips.items():
+            if (
+                not clip.felt
+                and clip.calls >= 2
+                and any(o.last_step > clip.first for o in self.ledger.owners)
+            ):
+                self._report(stack[0], clip)
+
+    def _report(self, place: Place, clip: _Clip) -> None:
+        fix = "Clip the parameters of the optimiser that steps next, between its last backward and its step."
+        weights, fine_if = listing(self.ledger.with_bits(clip.bits)), None
+        if not clip.had_parameters:
+            cause = "it is given no parameters"
+            fix = "Give it a list. An iterator, such as parameters() or filter(), is empty after one use."
+        elif clip.had_fresh_gradients:
+            cause = f"the gradients of {weights} are cleared before any step uses them"
+            fine_if = "you use them yourself"
+        elif clip.had_used_gradients:
+            cause = f"a step has already used the gradients of {weights}"
+        else:
+            cause = "its parameters have no gradients at this point"
+            fine_if = "they are frozen for now"
+        message = f"This clipping ran {clip.calls} times and could not touch any step, because {cause}."
+        self.findings.add(finding("ineffective-clip", place, message, fix, fine_if=fine_if))
