@@ -9,12 +9,21 @@ defaults:
   - recipe: cycle
   - experiment: null
 
+calibration: null  # few_pairs and unpaired measure the camera first
+networks: {}  # others than generator, degenerator, critic and noise, each a _target_
+freeze: []  # networks that the recipe would train, to hold still
+weights: {}  # a network's name, and the MODEL whose weights it starts from
+
 data:
   hr: null  # null: the demo photos
   lr: null  # null: made from HR by bicubic
   extra_hr: null  # HR that has no LR, for recipe=few_pairs
   val_hr: null  # null: a few training images are held out
   val_lr: null
+  val_share: 0.2  # of each image, held out where they are too few to spare one
+  rules: 2  # of reading and holding out. Older runs have 1, and keep their images
+  dataset: null  # a _target_ of your own, in place of the folders
+  val_dataset: null
   flip: auto  # flips and quarter turns; auto: only when LR is made here
   invert: false  # true: half of the patches are negatives
   overfit: false  # true: train and validate on one patch
@@ -54,13 +63,29 @@ optim:
       _target_: cycletrain.engine.schedule.Schedule
       shape: linear
       warmup: 0.03
+shares_every: 32  # steps between the measurements that set the weights of terms with a share
 max_norm: 0.1  # limit on each network's gradient norm; null: no clipping
 ema_decay: null  # of the generator's moving average, such as 0.999; null: none
 
 log_every: 25  # steps
 gradients_every: 500  # each term's gradient norm, and the cosines between them; null: never
-validate_every: 500
+validate_every: ${_interval:${oc.select:steps},${oc.select:log_every}}  # a sixth of the run, from 20 to 500
 checkpoint_every: 500
+
+perceptual:
+  metrics: []  # lpips and dists, for validation; as monitor, either turns itself on
+  weights: null  # VGG16's, as a file; null: from the Hugging Face Hub
+
+monitor: val/psnr  # decides best/, patience, what a sweeper gets, and compare's ranking
+monitor_mode: null  # min or max, for a metric of your own
+patience: null  # validations without a better monitor before the run stops
+max_time: null  # DD:HH:MM:SS
+bug: null  # an entry of `cycletrain bugs`, to train with
+
+# Your own, each a _target_.
+metrics: {}
+callbacks: {}
+loggers: {}
 
 run_dir: runs/${now:%Y-%m-%d_%H-%M-%S}
 resume: null
@@ -69,4 +94,10 @@ trust: false
 
 wandb:
   mode: auto
-  project: cycletrain
+  project: ${_variable:WANDB_PROJECT,cycletrain}
+  name: null  # null: WANDB_NAME, or the run folder's
+  entity: null
+  group: null
+  tags: []
+  notes: null
+  log_model: false  # true: the weights become an artifact at the end; all: at each checkpoint

@@ -8,9 +8,11 @@ if TYPE_CHECKING:
     from cycletrain.doctor.findings import Finding
     from cycletrain.doctor.functions.check import check_function
     from cycletrain.doctor.lightning import DoctorCallback
+    from cycletrain.engine.fast.accelerate import accelerate
     from cycletrain.engine.lightning import lightning_updater
     from cycletrain.engine.updater import StepReport, Updater
-    from cycletrain.runs.model import Model
+    from cycletrain.inference.model import Model
+    from cycletrain.training.api import train
 
 __version__ = "0.1.0"
 __all__ = [
@@ -20,8 +22,10 @@ __all__ = [
     "Model",
     "StepReport",
     "Updater",
+    "accelerate",
     "check_function",
     "lightning_updater",
+    "train",
 ]
 
 # Resolved on first use, so that `cycletrain --help` needs no torch, and `Updater` no Lightning.
@@ -30,9 +34,11 @@ _HOMES = {
     "DoctorCallback": "cycletrain.doctor.lightning",
     "Finding": "cycletrain.doctor.findings",
     "check_function": "cycletrain.doctor.functions.check",
-    "Model": "cycletrain.runs.model",
+    "Model": "cycletrain.inference.model",
     "StepReport": "cycletrain.engine.updater",
     "Updater": "cycletrain.engine.updater",
+    "accelerate": "cycletrain.engine.fast.accelerate",
+    "train": "cycletrain.training.api",
     "lightning_updater": "cycletrain.engine.lightning",
 }
 

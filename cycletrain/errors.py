@@ -1,6 +1,7 @@
 """Errors that are the user's to mend, and the pieces their messages share."""
 
 import difflib
+import traceback
 from collections.abc import Iterable, Sequence
 
 _MOST_LISTED = 100
@@ -24,6 +25,20 @@ def refuse_all(heading: str, problems: Sequence[str]) -> None:
 def first_line(error: BaseException) -> str:
     """Of another library's error, to quote inside a sentence."""
     return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+
+
+def cause_of(error: BaseException) -> str:
+    """The error at the bottom of a chain, whole, and the line of the module whose import raised it."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    frames = [each for each in traceback.extract_tb(error.__traceback__) if each.name == "<module>"]
+    place = f", at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
+    return f"{type(error).__name__}: {str(error).strip()}{place}"
+
+
+def printable(text: str) -> str:
+    """A stranger's run could otherwise send control codes to the terminal."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def nearest(word: str, valid: Iterable[str]) -> str:

@@ -1,14 +1,18 @@
 # @package _global_
 defaults:
-  - override /degenerator: linear_wide
+  - override /degenerator: calibrated
 
 recipe:
   _target_: cycletrain.recipes.FewPairs
-  real_share: 0.05  # of the generator's patches; the rest are made from data.extra_hr
+  real_share: auto  # of the generator's patches; the rest are made from data.extra_hr
   margin: 3  # LR pixels of context; at least the degenerator's reach
 
+calibration:
+  variation: auto  # how far the blur's width differs between patches; auto: as measured
+  jpeg: auto  # a quality, or null; auto: as found in the LR
+
 noise:
-  _target_: cycletrain.networks.SensorNoise
+  _target_: cycletrain.networks.CameraNoise
   channels: ${channels:${color}}
   reach: 1
 
@@ -24,7 +28,7 @@ losses:
     pixel:
       weight: 1.0
       of: reconstruction
-      loss: {_target_: cycletrain.losses.L1}
+      loss: {_target_: cycletrain.losses.ForgivingL1}
     prior:
       weight: 0.02
       of: kernel
@@ -34,7 +38,7 @@ losses:
     statistics:
       weight: 1.0
       of: residual
-      loss: {_target_: cycletrain.losses.NoiseLoss}
+      loss: {_target_: cycletrain.losses.FlatNoiseLoss}
 
 optim:
   noise:

@@ -1,6 +1,6 @@
 # @package _global_
 defaults:
-  - override /degenerator: blur
+  - override /degenerator: lens
   - override /critic: texture
   - override /gan: non_saturating
 
@@ -8,8 +8,12 @@ recipe:
   _target_: cycletrain.recipes.Unpaired
   margin: 3  # LR pixels of context; at least the degenerator's reach
 
+calibration:
+  variation: auto  # how far the blur's width differs between patches; auto: as measured
+  jpeg: auto  # a quality, or null; auto: as found in the LR
+
 noise:
-  _target_: cycletrain.networks.SensorNoise
+  _target_: cycletrain.networks.CameraNoise
   channels: ${channels:${color}}
   reach: 0  # without pairs, grainy noise could stand in for blur
 

@@ -5,11 +5,16 @@ from pathlib import Path
 
 from cycletrain.errors import Refusal, require_counts
 
+_MOST_RANKS = 16
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.allow_abbrev = False
     parser.epilog = "Flags after SCRIPT go to the script. It really runs, and writes whatever it writes."
     parser.add_argument("--steps", metavar="N", type=int, default=20, help="of each optimiser (default: 20)")
+    parser.add_argument(
+        "--ranks", metavar="N", type=int, default=1, help="run it as torchrun would, and compare"
+    )
     parser.add_argument("--json", metavar="FILE", type=Path, help="also write the findings here")
     parser.add_argument(
         "--ignore", metavar="KIND", action="append", default=[], help="leave out a kind; can be repeated"
@@ -22,7 +27,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from cycletrain.doctor.findings import known_kinds
 
-    require_counts(**{"--steps": arguments.steps})
+    require_counts(**{"--steps": arguments.steps, "--ranks": arguments.ranks})
+    if arguments.ranks > _MOST_RANKS:
+        raise Refusal(
+            f"--ranks is {arguments.ranks}, but can be at most {_MOST_RANKS}. Two are enough to drift."
+        )
     ignore = known_kinds(kind for kinds in arguments.ignore for kind in kinds.split(","))
     if not arguments.script.is_file():
         raise Refusal(f"{arguments.script} is not a file. Give the path of a Python script.")
@@ -33,9 +42,11 @@ def run(arguments: argparse.Namespace) -> int:
     if output and (output.suffix == ".py" or (output.exists() and output.samefile(arguments.script))):
         raise Refusal(f"--json is {arguments.json}, which would overwrite a script. Name a JSON file.")
 
+    from cycletrain.doctor.ranks import examine_ranks
     from cycletrain.doctor.script import examine
 
-    report, crashed = examine(arguments.script, arguments.arguments, arguments.steps, ignore)
+    job = arguments.script, arguments.arguments, arguments.steps, ignore
+    report, crashed = examine(*job) if arguments.ranks == 1 else examine_ranks(*job, arguments.ranks)
     print(f"\n{report}", flush=True)
     if output:
         output.write_text(report.json(), encoding="utf-8")

@@ -12,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from cycletrain.runs.model import Model
+    from cycletrain.inference.model import Model
 
     model = Model(arguments.model, scale=arguments.scale, trust=arguments.trust)
     return 1 if model.downscale_files(arguments.input, arguments.output, noise=not arguments.no_noise) else 0

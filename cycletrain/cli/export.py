@@ -3,15 +3,17 @@
 import argparse
 from pathlib import Path
 
-from cycletrain.cli.model_arguments import add_model
+from cycletrain.cli.model_arguments import add_blend, add_model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser, bicubic=False)
     parser.add_argument("output", metavar="OUTPUT", type=Path, help="a .safetensors or .onnx file")
+    add_blend(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from cycletrain.runs.export import export
+    from cycletrain.inference.export import export
 
-    export(arguments.model, arguments.output, trust=arguments.trust)
+    blend = {"blend": arguments.blend, "blend_with": arguments.blend_with}
+    export(arguments.model, arguments.output, trust=arguments.trust, **blend)

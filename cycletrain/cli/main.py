@@ -1,17 +1,33 @@
 """Choosing the command, and turning what goes wrong into a message and an exit status."""
 
 import argparse
-import logging
+import os
 import sys
+import traceback
 from collections.abc import Sequence
 
 from cycletrain import __version__
-from cycletrain.cli import bugs, compare, doctor, downscale, evaluate, export, train, upscale
+from cycletrain.cli import (
+    bugs,
+    calibrate,
+    compare,
+    doctor,
+    downscale,
+    evaluate,
+    export,
+    inspect,
+    train,
+    upscale,
+)
+from cycletrain.cli.agent import as_overrides
 from cycletrain.errors import Refusal
+from cycletrain.training.messages import show_messages
 
 _COMMANDS = {
     "train": train,
     "evaluate": evaluate,
+    "inspect": inspect,
+    "calibrate": calibrate,
     "upscale": upscale,
     "downscale": downscale,
     "export": export,
@@ -23,6 +39,8 @@ _COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = list(sys.argv[1:] if argv is None else argv)
+    if argv[:1] == ["-sc"]:  # As Hydra's script for the shell asks.
+        argv.insert(0, "train")
     parser = argparse.ArgumentParser(
         prog="cycletrain", description="Train networks that are coupled by several losses."
     )
@@ -34,31 +52,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     # By the command's own parser, because only that lets flags stand between the overrides. The doctor's
     # flags end where the script's begin.
     command = commands.choices[name]
+    if name == "train":
+        argv[1:] = as_overrides(argv[1:], train.FLAGS)
     arguments = command.parse_args(argv[1:]) if name == "doctor" else command.parse_intermixed_args(argv[1:])
 
-    _show_messages()
+    show_messages()
     try:
         return _COMMANDS[name].run(arguments) or 0
-    except Refusal as refusal:
-        print(f"error: {refusal}", file=sys.stderr)
-        return 2
-    except OSError as error:
+    except (Refusal, OSError) as error:
+        if os.environ.get("HYDRA_FULL_ERROR") == "1" and error.__cause__:
+            traceback.print_exception(error.__cause__)
         print(f"error: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130
-
-
-class _AboveProgressBar(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        from tqdm import tqdm
-
-        prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        tqdm.write(prefix + record.getMessage(), file=sys.stderr)
-
-
-def _show_messages() -> None:
-    logger = logging.getLogger("cycletrain")
-    logger.handlers = [_AboveProgressBar()]
-    logger.setLevel(logging.INFO)
-    logger.propagate = False

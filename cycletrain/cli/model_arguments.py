@@ -9,8 +9,18 @@ def add_model(parser: argparse.ArgumentParser, *, bicubic: bool = True) -> None:
     )
     parser.add_argument("model", metavar="MODEL", help=kinds)
     if bicubic:
-        parser.add_argument("--scale", type=int, choices=(2, 3, 4, 8), help="needed for bicubic")
+        parser.add_argument("--scale", type=int, choices=(1, 2, 3, 4, 8), help="needed for bicubic")
     parser.add_argument("--trust", action="store_true", help="let MODEL build a class that is not ours")
+
+
+def add_blend(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--blend",
+        metavar="SHARE",
+        type=float,
+        help="mix the generator's weights: 0 is what its run began with, and 1 is MODEL",
+    )
+    parser.add_argument("--blend-with", metavar="MODEL", help="another model for --blend 0")
 
 
 def add_files(parser: argparse.ArgumentParser) -> None:

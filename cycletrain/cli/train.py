@@ -5,22 +5,28 @@ import os
 from functools import partial
 from pathlib import Path
 
+FLAGS = (
+    *("--config-dir", "--config-path", "--config-name", "--run", "--multirun", "--cfg", "--info"),
+    *("--shell-completion", "--hydra-help", "--resolve", "--package", "--help"),
+)
+"""Any other word that starts with two hyphens is a key, as `wandb agent` writes it."""
+_INFO = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
 _EXAMPLES = """\
 examples:
   cycletrain train data.hr=photos scale=2 color=rgb
   cycletrain train data.hr=hr data.lr=lr generator=edsr recipe=dual steps=20000
   cycletrain train recipe=few_pairs data.hr=hr data.lr=lr data.extra_hr=photos
   cycletrain train resume=runs/2026-01-31_12-00-00
-  cycletrain train -m seed=0,1,2
+  cycletrain train -m seed=0,1,2 monitor=val/ssim hydra/launcher=joblib
 
 groups:
-  recipe       cycle, supervised, dual, few_pairs, unpaired, adversarial
+  recipe       cycle, supervised, dual, few_pairs, unpaired, adversarial, cyclegan
   generator    small, compact, edsr, rrdb, spandrel
   degenerator  conv, linear, linear_wide, blur
   critic       patch, unet, texture
   gan          non_saturating, hinge, least_squares, relativistic, wgan_gp
   degradation  classic, realesrgan
-  experiment   overfit, div2k, speedrun_cpu, speedrun_gpu, or your own files through --config-dir
+  experiment   overfit, div2k, speedrun_cpu, speedrun_gpu, tune_losses, or your own through --config-dir
 
 `cycletrain train --cfg job` prints every key with its value."""
 
@@ -28,22 +34,42 @@ groups:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog, parser.formatter_class = _EXAMPLES, argparse.RawDescriptionHelpFormatter
     parser.add_argument("overrides", metavar="KEY=VALUE", nargs="*", default=[], help="Hydra overrides")
-    parser.add_argument("-m", "--multirun", action="store_true", help="a job for each of key=a,b,c")
-    parser.add_argument("-cd", "--config-dir", metavar="DIR", type=Path, help="a folder of your own configs")
+    parser.add_argument(
+        "-cd",
+        "--config-dir",
+        "-cp",
+        "--config-path",
+        metavar="DIR",
+        type=Path,
+        help="a folder of your own configs",
+    )
     parser.add_argument("-cn", "--config-name", metavar="NAME", help="a config to use in place of train.yaml")
-    parser.add_argument("-c", "--cfg", choices=("job", "hydra", "all"), help="print the config, and stop")
+    action = parser.add_mutually_exclusive_group().add_argument
+    action("-r", "--run", action="store_true", help="one job, which is the default")
+    action("-m", "--multirun", action="store_true", help="a job for each of key=a,b,c")
+    action("-c", "--cfg", choices=("job", "hydra", "all"), help="print the config, and stop")
+    action("-i", "--info", nargs="?", const="all", choices=_INFO, help="print what Hydra knows, and stop")
+    action(
+        "-sc",
+        "--shell-completion",
+        action="store_true",
+        help="with install=bash, zsh or fish: print its script",
+    )
+    action("--hydra-help", action="store_true", help="print Hydra's own help")
     parser.add_argument("--resolve", action="store_true", help="with --cfg: resolve interpolations")
+    parser.add_argument("-p", "--package", metavar="KEY", help="with --cfg: print only that part")
 
 
 def run(arguments: argparse.Namespace) -> int:
     from cycletrain.cli.hydra_app import launch
+    from cycletrain.training.libraries import load_the_libraries
 
     # Asked first, because finding out for certain means importing torch, which `--cfg` does without.
     if {"RANK", "SLURM_PROCID"} & set(os.environ):
-        from cycletrain.runs.ranks.launch import was_launched
-        from cycletrain.runs.ranks.roles import take_part
+        load_the_libraries()
+        from cycletrain.distributed.launch import was_launched
+        from cycletrain.training.ranks import take_part
 
         if was_launched():
             return take_part(partial(launch, arguments), arguments.overrides)
-    launch(arguments, None)
-    return 0
+    return launch(arguments, None)

@@ -2,7 +2,7 @@
 
 import argparse
 
-from cycletrain.cli.model_arguments import add_files, add_model
+from cycletrain.cli.model_arguments import add_blend, add_files, add_model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -11,10 +11,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--tile", metavar="PIXELS", type=int, help="a tile's side in the input; 0 for no tiles"
     )
+    add_blend(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from cycletrain.runs.model import Model
+    from cycletrain.inference.model import Model
 
-    model = Model(arguments.model, scale=arguments.scale, trust=arguments.trust)
+    blend = {"blend": arguments.blend, "blend_with": arguments.blend_with}
+    model = Model(arguments.model, scale=arguments.scale, trust=arguments.trust, **blend)
     return 1 if model.upscale_files(arguments.input, arguments.output, tile=arguments.tile) else 0

@@ -3,9 +3,13 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+import torch
+import torch.nn.functional as F
+
 from cycletrain.data.source import bicubic_pair
-from cycletrain.images.pixels import ImagePair, Pixels, crop_to_multiple
-from cycletrain.images.resize import bicubic_down, zoom
+from cycletrain.images.arrays import ImagePair, Pixels, crop_to_multiple
+from cycletrain.images.resize import bicubic_down, round_like
 
 _SMALL_SET_ZOOMS = (1.0, 0.9, 0.8, 0.7, 0.6, 0.5)
 _SMALL_SET_PIXELS = 50_000_000
@@ -26,6 +30,16 @@ class Variant:
 def automatic_zooms(pixels: int) -> tuple[float, ...]:
     """Zooms take 3.55 times the memory, and are worth it only where images are few."""
     return _SMALL_SET_ZOOMS if pixels <= _SMALL_SET_PIXELS else (1.0,)
+
+
+def zoom(pixels: Pixels, factor: float) -> Pixels:
+    """A smaller HR image for augmentation, where any good antialiased resizer will do."""
+    if factor == 1:
+        return pixels
+    size = [max(1, int(side * factor)) for side in pixels.shape[:2]]
+    image = torch.from_numpy(pixels.astype(np.float32)).permute(2, 0, 1)[None]
+    zoomed = F.interpolate(image, size, mode="bicubic", antialias=True)
+    return round_like(pixels, zoomed[0].permute(1, 2, 0).numpy())
 
 
 def bicubic_variants(

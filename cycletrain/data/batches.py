@@ -1,7 +1,7 @@
 """The batch that a recipe is handed, put together from one sampler or several."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import torch
 from torch import Tensor
@@ -37,7 +37,18 @@ class Sampler(Protocol):
     def current(self) -> list[Tensor]: ...
 
 
+class BatchSource(Protocol):
+    steady: bool
+    """Whether all batches so far have been tensors of the same shapes, so that a graph can read them."""
+
+    def seek(self, step: int) -> None: ...
+
+    def current(self) -> Any: ...
+
+
 class Batches:
+    steady = True
+
     def __init__(self, *samplers: Sampler) -> None:
         self._samplers = samplers
 

@@ -1,6 +1,7 @@
-"""A pool that is too large for memory: built once on disk, and mapped by every process that needs it.
+"""A pool that is too large for memory: kept on disk, and mapped by every process that needs it.
 
-A cache is one file: the pixels, a JSON index, and the index's length. It takes its name only when whole.
+A cache is a file of pixels and a JSON index. Pixels are only ever appended, so a running job's map stays
+valid, and the index names them only once they are on the disk.
 """
 
 import hashlib
@@ -8,10 +9,12 @@ import json
 import logging
 import mmap
 import os
+import secrets
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any
 
 import numpy as np
 from filelock import FileLock
@@ -20,21 +23,33 @@ from cycletrain.data.augment import Variant
 from cycletrain.data.pool import Entry, Layout, Pool, as_rows, in_colour, lay_out
 from cycletrain.data.source import Source, in_parallel
 from cycletrain.errors import Refusal, refuse_all
-from cycletrain.images.pixels import CHANNELS, Color, Pixels
+from cycletrain.files import replacing
+from cycletrain.images.archive import stamp_of
+from cycletrain.images.arrays import Pixels
+from cycletrain.images.pixels import CHANNELS, Color
 
 logger = logging.getLogger(__name__)
 
 # Raise it when the same files and settings come to give other pixels.
-_VERSION = 1
-_LENGTH_BYTES = 8
+_VERSION = 2
 
 
 class _NeedsMoreBits(Exception):
     pass
 
 
-def default_cache_dir() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "cycletrain"
+@dataclass
+class _Index:
+    dtype: str
+    token: str = field(default_factory=lambda: secrets.token_hex(4))
+    """In the name of its file of pixels."""
+    length: int = 0
+    """In bytes. Whatever lies beyond is from a build that was interrupted."""
+    images: dict[str, tuple[int, list[Any]]] = field(default_factory=dict)
+    """By stamp: the bytes that each takes, and its entries."""
+
+    def pixels(self, path: Path) -> Path:
+        return path.with_suffix(f".{self.token}.pixels")
 
 
 def cached_pool(
@@ -43,31 +58,24 @@ def cached_pool(
     color: Color,
     settings: object,
     folder: Path,
+    corrections: str = "",
 ) -> Pool:
-    """`settings` is whatever else decides the variants. A changed file replaces the cache, and adds none."""
-    files = [file for source in sources for file in source.files]
-    path = folder / f"{_digest([sorted({str(file.parent) for file in files}), color, settings])[:16]}.pixels"
-    stamp = _digest([_VERSION, *map(_stamp, files)])
-    if pool := _open(path, stamp, color):
+    """`settings` is whatever else decides the variants. Only new and changed images are decoded.
+
+    Other `corrections` to the files' pixels change them all.
+    """
+    path = folder / f"{_digest([_VERSION, sorted({each.origin for each in sources}), color, settings])}.index"
+    common = _digest(corrections)
+    stamps = [_digest([common, each.size, *map(stamp_of, each.files)]) for each in sources]
+    if pool := _open(path, stamps, color):
         return pool
-    partial = path.with_suffix(".partial")
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_suffix(".lock")):
             # Another process may have built it while this one waited.
-            if pool := _open(path, stamp, color):
-                return pool
-            logger.info("Decoding %d images into %s. Later runs will reuse it.", len(sources), path)
-            path.unlink(missing_ok=True)  # Or the disk would need room for two.
-            try:
-                for dtype in ("uint16",) if color == "luma" else ("uint8", "uint16"):
-                    with suppress(_NeedsMoreBits), partial.open("wb") as file:
-                        _build(file, sources, variants_of, color, dtype, stamp)
-                        break
-                partial.replace(path)
-            finally:
-                partial.unlink(missing_ok=True)
-            pool = _open(path, stamp, color)
+            if (pool := _open(path, stamps, color)) is None:
+                _update(path, dict(zip(stamps, sources, strict=True)), variants_of, color)
+                pool = _open(path, stamps, color)
     except OSError as error:
         raise Refusal(
             f"The image cache in {folder} cannot be written: {error.strerror}. Set data.cache_dir to another "
@@ -77,47 +85,83 @@ def cached_pool(
     return pool
 
 
-def _build(
-    file: BinaryIO,
-    sources: Sequence[Source],
+def _update(
+    path: Path, sources: dict[str, Source], variants_of: Callable[[Source], Iterable[Variant]], color: Color
+) -> None:
+    index = _read_index(path)
+    if index is not None:
+        index.images = {stamp: each for stamp, each in index.images.items() if stamp in sources}
+    # Images that have gone keep their room until they have half of it.
+    if index is None or 2 * sum(size for size, _ in index.images.values()) < index.length:
+        index = _Index("uint16" if color == "luma" else "uint8")
+    try:
+        _append(path, index, sources, variants_of, color)
+    except _NeedsMoreBits:
+        _append(path, index := _Index("uint16"), sources, variants_of, color)
+    with replacing(path, explained=False) as file:
+        file.write(json.dumps(asdict(index)).encode())
+
+
+def _append(
+    path: Path,
+    index: _Index,
+    sources: dict[str, Source],
     variants_of: Callable[[Source], Iterable[Variant]],
     color: Color,
-    dtype: str,
-    stamp: str,
 ) -> None:
-    def prepare(source: Source) -> list[Variant]:
-        return [in_colour(variant, color) for variant in variants_of(source)]
+    for old in set(path.parent.glob(f"{path.stem}.*.pixels")) - {index.pixels(path)}:
+        old.unlink()  # First, or the disk would need room for two.
+    new, dtype, problems = (
+        [stamp for stamp in sources if stamp not in index.images],
+        np.dtype(index.dtype),
+        list[str](),
+    )
+    logger.info(
+        "Decoding %d of %d images into %s. Later runs will reuse them.", len(new), len(sources), path.parent
+    )
+
+    def prepare(stamp: str) -> tuple[str, list[Variant]]:
+        return stamp, [in_colour(variant, color) for variant in variants_of(sources[stamp])]
 
     def keep(pixels: Pixels) -> None:
-        if pixels.itemsize > np.dtype(dtype).itemsize:
+        if pixels.itemsize > dtype.itemsize:
             raise _NeedsMoreBits
-        file.write(np.ascontiguousarray(as_rows(pixels, np.dtype(dtype), color)).data)
+        file.write(np.ascontiguousarray(as_rows(pixels, dtype, color)).data)
 
-    problems: list[str] = []
-    prepared = in_parallel(prepare, sources, "Caching", problems)
-    entries = lay_out((variant for variants in prepared for variant in variants), keep)
+    with index.pixels(path).open("ab") as file:
+        file.truncate(index.length)
+        file.seek(index.length)
+        for stamp, variants in in_parallel(prepare, new, "Caching", problems):
+            entries = lay_out(variants, keep, index.length // (dtype.itemsize * CHANNELS[color]))
+            index.images[stamp], index.length = (file.tell() - index.length, entries), file.tell()
+        file.flush()
+        os.fsync(file.fileno())
     refuse_all("The data", problems)
-    index = json.dumps({"stamp": stamp, "dtype": dtype, "bytes": file.tell(), "entries": entries}).encode()
-    file.write(index + len(index).to_bytes(_LENGTH_BYTES, "little"))
-    file.flush()
-    os.fsync(file.fileno())
 
 
-def _open(path: Path, stamp: str, color: Color) -> Pool | None:
-    """None if it is missing, damaged or out of date."""
-    with suppress(OSError, ValueError, KeyError, TypeError, OverflowError), path.open("rb") as file:
-        end = file.seek(-_LENGTH_BYTES, os.SEEK_END)
-        start = file.seek(end - int.from_bytes(file.read(), "little"))
-        index = json.loads(file.read(end - start))
-        if index["stamp"] == stamp and index["bytes"] == start:
-            # Read-only, so that the system need reserve no memory for it.
-            mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-            pixels = np.frombuffer(mapping, np.uint8, start).view(index["dtype"]).reshape(-1, CHANNELS[color])
-            entries = [
-                Entry(lr and Layout(*lr), hr and Layout(*hr), turned and Layout(*turned), turn)
-                for lr, hr, turned, turn in index["entries"]
-            ]
-            return Pool.of(pixels, entries)._replace(read_ahead=_reader(mapping, pixels.strides[0]))
+def _read_index(path: Path) -> _Index | None:
+    """None if it is missing or damaged."""
+    with suppress(OSError, ValueError, TypeError):
+        index = _Index(**json.loads(path.read_bytes()))
+        if index.pixels(path).stat().st_size >= index.length:
+            return index
+    return None
+
+
+def _open(path: Path, stamps: list[str], color: Color) -> Pool | None:
+    """None unless it has all of these images."""
+    if (index := _read_index(path)) is None:
+        return None
+    with suppress(OSError, ValueError, KeyError, TypeError), index.pixels(path).open("rb") as file:
+        entries = [
+            Entry(lr and Layout(*lr), hr and Layout(*hr), turned and Layout(*turned), turn)
+            for stamp in stamps
+            for lr, hr, turned, turn in index.images[stamp][1]
+        ]
+        # Read-only, so that the system need reserve no memory for it.
+        mapping = mmap.mmap(file.fileno(), index.length, access=mmap.ACCESS_READ)
+        pixels = np.frombuffer(mapping, index.dtype).reshape(-1, CHANNELS[color])
+        return Pool.of(pixels, entries)._replace(read_ahead=_reader(mapping, pixels.strides[0]))
     return None
 
 
@@ -130,11 +174,5 @@ def _reader(mapping: mmap.mmap, pixel_bytes: int) -> Callable[[int, int], None] 
     return read_ahead if hasattr(mmap, "MADV_WILLNEED") else None
 
 
-def _stamp(file: Path) -> tuple[object, ...]:
-    """With the time of the last change of any kind, which copying a file's old date does not hide."""
-    status = file.stat()
-    return str(file), status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
 def _digest(value: object) -> str:
-    return hashlib.sha256(ascii(value).encode()).hexdigest()
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:24]

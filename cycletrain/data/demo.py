@@ -1,10 +1,9 @@
-"""The photos that a run uses when it is given none: public-domain and CC0 files inside scikit-image."""
+"""The photos that a run uses when it is given none. `photos/README.md` credits them."""
 
-from importlib.resources import files
 from pathlib import Path
 
 from cycletrain.data.source import bicubic_pair
-from cycletrain.images.pixels import ImagePair
+from cycletrain.images.arrays import ImagePair
 from cycletrain.images.read import read_image
 
 TRAINING = (
@@ -20,5 +19,5 @@ HELD_OUT = ("camera.png", "coffee.png")
 
 
 def demo_pairs(names: tuple[str, ...], scale: int) -> list[ImagePair]:
-    folder = Path(str(files("skimage"))) / "data"
+    folder = Path(__file__).with_name("photos")
     return [bicubic_pair(Path(name).stem, read_image(folder / name), scale) for name in names]

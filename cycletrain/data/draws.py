@@ -21,6 +21,8 @@ class Draws:
     step: int | Tensor
     places: Tensor
     scope: str = ""
+    batch_size: int = 0
+    """Of the whole batch that `places` are in, where a recipe draws."""
 
     def within(self, scope: str) -> "Draws":
         """Draws whose names are independent of the same names elsewhere."""
@@ -30,7 +32,7 @@ class Draws:
         """Strictly between 0 and 1."""
         seed = self.seed + (zlib.crc32((self.scope + name).encode()) >> 1 << 32)
         elements = torch.arange(1, math.prod(shape) + 1, device=self.places.device)
-        bits = _mix(draw(seed, self.step, self.places)[:, None] + elements * _GOLDEN)
+        bits = _mix(draw(seed, self.step, self.places)[:, None] + _spread(elements))
         return ((_shift_right(bits, 41).float() + 0.5) / 2**23).view(len(self.places), *shape)
 
     def normal(self, name: str, *shape: int) -> Tensor:
@@ -40,7 +42,12 @@ class Draws:
 def draw(seed: int, step: int | Tensor, places: Tensor) -> Tensor:
     """63 random bits for each of the int64 `places`, on their device."""
     stream = _mix(_mix(places.new_full((), seed) + _GOLDEN) + step)
-    return _shift_right(_mix(stream + (places + 1) * _GOLDEN), 1)
+    return _shift_right(_mix(stream + _spread(places + 1)), 1)
+
+
+def _spread(counts: Tensor) -> Tensor:
+    """The mask changes no count. Without it, Inductor takes the product for a 32-bit index on a GPU."""
+    return (counts & (2**63 - 1)) * _GOLDEN
 
 
 def _mix(bits: Tensor) -> Tensor:

@@ -1,95 +1,184 @@
-"""Reading an HR folder, and pairing it with an LR folder."""
+"""From where a user says the images are, to images that are ready to be decoded."""
 
-import re
+import logging
+import math
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from statistics import median
 
+from cycletrain.data.locations import LeftOut, Located, Side, locate
+from cycletrain.data.pairing import Size, fits, one_side, pair_up
 from cycletrain.data.source import Images, Source, in_parallel
-from cycletrain.errors import Refusal
-from cycletrain.images.listing import list_folder
-from cycletrain.images.pixels import ImagePair, crop_to_multiple, narrow
+from cycletrain.errors import Refusal, printable, refuse_all
+from cycletrain.images.archive import File
+from cycletrain.images.arrays import ImagePair, crop_to_multiple, narrow
 from cycletrain.images.read import read_image, read_size
 
-# DIV2K names the LR of 0001.png 0001x4.png.
-_SCALE_SUFFIX = re.compile(r"(?P<stem>.+?)_?[xX](?P<scale>\d)")
+logger = logging.getLogger(__name__)
+
+RULES = 2
+"""The present value of `data.rules`."""
 
 
-def read_pairs(hr_dir: Path, lr_dir: Path | None, scale: int) -> tuple[list[ImagePair], list[str]]:
-    """The sound pairs, sorted by name, and every problem found. Without `lr_dir`, LR is made by bicubic."""
+@dataclass
+class Dataset:
+    """As far as names and headers tell."""
+
+    sources: list[Source] = field(default_factory=list)
+    rule: str = ""
+    """How its files pair, with an example."""
+    left_out: list[LeftOut] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+
+    def tell(self) -> None:
+        if self.rule:
+            logger.info("Pairing %s.", printable(self.rule))
+        for warning in (*(each for each in self.left_out if each.matters), *self.doubts):
+            logger.warning("%s", printable(str(warning)))
+
+
+def find_dataset(
+    place: Path, lr_place: Path | None, scale: int, side: Side = "hr", rules: int = RULES
+) -> Dataset:
+    """Sorted by name. Each image will be cropped to a multiple of `scale`. `side` is what `place` holds."""
+    found, located = Dataset(), []
+    places: list[tuple[Path | None, Side]] = [(place, side), (lr_place, "lr")]
+    for path, role in places:
+        try:
+            located += [locate(path, role, found.problems, newer_formats=rules > 1)] if path else []
+        except Refusal as refusal:
+            found.problems += {str(refusal)}.difference(found.problems)
+    if len(located) < 1 + (lr_place is not None):
+        return found
+    hr, unreadable = located[0], dict[File, str]()
+    sizes = _sizes((file for each in located for file in each.files.values()), unreadable)
+    if lr_place is None:
+        hr, found.doubts = one_side(hr, sizes, side) if rules > 1 else (hr, [])
+        groups = {name: (file,) for name, file in hr.files.items()}
+        found.left_out = hr.left_out
+    else:
+        groups = _paired(found, hr, located[1], sizes, scale)  # type: ignore[assignment]
+    found.problems += [unreadable[file] for files in groups.values() for file in files if file in unreadable]
+    origin = "\0".join(str(each.place.absolute()) for each in located)
+    for name, files in groups.items():
+        if all(file in sizes for file in files):
+            height, width = (length - length % scale for length in sizes[files[0]])
+            found.sources.append(Source(name, (height, width), partial(_load, scale, *files), files, origin))
+    return found
+
+
+def find_images(
+    place: Path, lr_place: Path | None, scale: int, problems: list[str], side: Side = "hr", rules: int = RULES
+) -> list[Source]:
+    """As `find_dataset`, and it says what it found."""
+    found = find_dataset(place, lr_place, scale, side, rules)
+    found.tell()
+    problems += found.problems
+    return found.sources
+
+
+def read_pairs(hr: Path, lr: Path | None, scale: int) -> tuple[list[ImagePair], list[str]]:
+    """The sound pairs, sorted by name, and every problem found. Without `lr`, it is made by bicubic."""
     problems: list[str] = []
-    sources = find_images(hr_dir, lr_dir, scale, problems)
+    sources = find_images(hr, lr, scale, problems)
     return list(in_parallel(lambda source: source.pair(scale), sources, "Reading", problems)), problems
 
 
-def find_images(folder: Path, lr_dir: Path | None, scale: int, problems: list[str]) -> list[Source]:
-    """By their headers alone, sorted by name. Each will be cropped to a multiple of `scale`."""
-    files, partners = _list_images(folder, problems), {}
-    if lr_dir is not None:
-        lr_files = _list_images(lr_dir, problems)
-        if not files or not lr_files:
-            return []
-        partners = _match(files, lr_files, folder, lr_dir, scale, problems)
-    sources = []
-    for name, path in files.items():
+def scale_between(hr_place: Path, lr_place: Path) -> int:
+    """By their median sizes, so that it needs no pairing, and one odd file has no say."""
+    groups = [find_dataset(hr_place, None, 1), find_dataset(lr_place, None, 1, "lr")]
+    refuse_all("The data", [problem for each in groups if not each.sources for problem in each.problems])
+    hr, lr = (median(math.prod(each.size) for each in group.sources) for group in groups)
+    ratio = (hr / lr) ** 0.5
+    if round(ratio) not in (1, 2, 3, 4, 8):
+        raise Refusal(
+            f"The images in {hr_place} are {ratio:.2g} times as wide as those in {lr_place}, but the scale "
+            f"must be 1, 2, 3, 4 or 8.{' Name the HR folder first.' * (ratio < 1)}"
+        )
+    return round(ratio)
+
+
+def with_scale(hr_place: Path, lr_place: Path) -> tuple[int, Dataset]:
+    """At the scale of the median sizes or, where a place mixes scales, at that which pairs the most."""
+    tried: dict[int, Dataset] = {}
+    with suppress(Refusal):
+        scale = scale_between(hr_place, lr_place)
+        if not tried.setdefault(scale, find_dataset(hr_place, lr_place, scale)).problems:
+            return scale, tried[scale]
+    for scale in (4, 2, 3, 8):
+        tried[scale] = tried.get(scale) or find_dataset(hr_place, lr_place, scale)
+    scale = max(tried, key=lambda each: len(tried[each].sources))
+    if not tried[scale].sources:
+        scale = scale_between(hr_place, lr_place)
+    return scale, tried[scale]
+
+
+def _sizes(files: Iterable[File], unreadable: dict[File, str]) -> dict[File, Size]:
+    sizes = {}
+    for file in dict.fromkeys(files):
         try:
-            height, width = (side - side % scale for side in read_size(path))
+            sizes[file] = read_size(file)
         except Refusal as refusal:
-            problems.append(str(refusal))
-            continue
-        if lr_dir is None or name in partners:
-            both = (path, partners[name]) if name in partners else (path,)
-            sources.append(Source(name, (height, width), partial(_load, scale, *both), both))
-    return sources
+            unreadable[file] = str(refusal)
+    return sizes
 
 
-def _list_images(folder: Path, problems: list[str]) -> dict[str, Path]:
-    try:
-        listing = list_folder(folder)
-    except Refusal as refusal:
-        problems.append(str(refusal))
-        return {}
-    problems += listing.clashes()
-    if not listing.images:
-        inside = ", ".join(entry.name for entry in listing.folders[:8])
-        hint = f" Subfolders are not searched; it has {inside}." if inside else ""
-        problems.append(f"{folder} holds no PNG, JPEG, WebP, TIFF or BMP images.{hint}")
-    return {stem: paths[0] for stem, paths in listing.images.items()}
+def _paired(
+    found: Dataset, hr: Located, lr: Located, sizes: dict[File, Size], scale: int
+) -> dict[str, tuple[File, File]]:
+    pairing = pair_up(hr, lr, sizes, scale)
+    pairs = {
+        name: (file, pairing.partners[name]) for name, file in hr.files.items() if name in pairing.partners
+    }
+    found.problems += pairing.problems
+    found.doubts += pairing.doubts
+    found.left_out = [
+        *hr.left_out,
+        *(each for each in lr.left_out if each not in hr.left_out),
+        *pairing.left_out,
+    ]
+    if pairs:
+        found.rule = "{}, such as {} with {}".format(pairing.rule, *next(iter(pairs.values())))
+    measured = {name: (sizes[a], sizes[b]) for name, (a, b) in pairs.items() if a in sizes and b in sizes}
+    wrong = dict.fromkeys(name for name, both in measured.items() if not fits(*both, scale))
+    found.problems += _size_problems({name: (*pairs[name], *measured[name]) for name in wrong}, scale)
+    longer = [
+        name
+        for name, (large, small) in measured.items()
+        if name not in wrong and small != (large[0] // scale, large[1] // scale)
+    ]
+    if longer:
+        found.doubts.append(
+            f"{len(longer)} of the LR files, such as {pairs[longer[0]][1]}, have their size rounded up. "
+            "Their extra last row or column is dropped."
+        )
+    return {name: files for name, files in pairs.items() if name not in wrong}
 
 
-def _match(
-    hr_files: dict[str, Path],
-    lr_files: dict[str, Path],
-    hr_dir: Path,
-    lr_dir: Path,
-    scale: int,
-    problems: list[str],
-) -> dict[str, Path]:
-    partners: dict[str, Path] = {}
-    other_scales: dict[str, Path] = {}
-    for lr_stem, path in lr_files.items():
-        stem, suffixed = lr_stem, _SCALE_SUFFIX.fullmatch(lr_stem)
-        if stem not in hr_files and suffixed and suffixed["stem"] in hr_files:
-            stem = suffixed["stem"]
-            if int(suffixed["scale"]) != scale:
-                other_scales[stem] = path
-                continue
-        if stem not in hr_files:
-            problems.append(f"{path} has no HR partner in {hr_dir}.")
-        elif partners.setdefault(stem, path) != path:
-            problems.append(f"{hr_files[stem]} has two LR partners, {partners[stem]} and {path}. Remove one.")
-    for stem, path in hr_files.items():
-        if stem not in partners:
-            hint = f" {other_scales[stem].name} is not for scale {scale}." if stem in other_scales else ""
-            problems.append(f"{path} has no LR partner in {lr_dir}.{hint}")
-    return partners
+def _size_problems(wrong: dict[str, tuple[File, File, Size, Size]], scale: int) -> list[str]:
+    problems = [
+        f"{small} is {its[1]}x{its[0]}, but {large} at scale {scale} needs "
+        f"{size[1] // scale}x{size[0] // scale}."
+        for large, small, size, its in wrong.values()
+    ]
+    for other in (1, 2, 3, 4, 8) if wrong else ():
+        if all(fits(size, its, other) for _, _, size, its in wrong.values()):
+            cause = "is stored at HR's size" if other == 1 else f"is for scale {other}"
+            more = f" The same goes for {len(wrong) - 1} more." * (len(wrong) > 1)
+            return [f"{problems[0]}{more} That LR {cause}: set scale={other}, or --scale {other}."]
+    return problems
 
 
-def _load(scale: int, path: Path, lr_path: Path | None = None) -> Images:
-    image = crop_to_multiple(narrow(read_image(path)), scale)
-    if lr_path is None:
+def _load(scale: int, file: File, lr_file: File | None = None) -> Images:
+    image = crop_to_multiple(narrow(read_image(file)), scale)
+    if lr_file is None:
         return image, None
-    lr, (height, width) = narrow(read_image(lr_path)), (side // scale for side in image.shape[:2])
-    if lr.shape[:2] != (height, width):
+    lr, (height, width) = narrow(read_image(lr_file)), (side // scale for side in image.shape[:2])
+    if not (0 <= lr.shape[0] - height <= 1 and 0 <= lr.shape[1] - width <= 1):
         found = f"{lr.shape[1]}x{lr.shape[0]}"
-        raise Refusal(f"{lr_path} is {found}, but {path} at scale {scale} needs {width}x{height}.")
-    return image, lr
+        raise Refusal(f"{lr_file} is {found}, but {file} at scale {scale} needs {width}x{height}.")
+    return image, lr[:height, :width]

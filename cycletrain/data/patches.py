@@ -44,9 +44,9 @@ class PatchSampler:
         # One row per view of an image: where each side lies in the pool, then its crops across and in all.
         views: list[tuple[int, ...]] = []
         for entry in pool.entries:
-            given = {_Side(1, 0): entry.lr, _Side(scale, margin * scale): entry.hr}
-            self._sides = [side for side, layout in given.items() if layout]
-            layouts = [layout for layout in given.values() if layout]
+            given = (_Side(1, 0), entry.lr), (_Side(scale, margin * scale), entry.hr)
+            self._sides = [side for side, layout in given if layout]
+            layouts = [layout for _, layout in given if layout]
             unit = self._sides[0].unit
             down, across = (size // unit - patch_size + 1 for size in (layouts[0].height, layouts[0].width))
             if min(down, across) < 1:

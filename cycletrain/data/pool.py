@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from cycletrain.data.augment import Variant
-from cycletrain.images.pixels import CHANNELS, Color, Pixels, to_tensor
+from cycletrain.images.arrays import Pixels, peak
+from cycletrain.images.pixels import CHANNELS, LUMA_WEIGHTS, Color
 
 
 class Layout(NamedTuple):
@@ -68,14 +69,18 @@ def in_colour(variant: Variant, color: Color) -> Variant:
     def luma(pixels: Pixels | None) -> Pixels | None:
         if pixels is None or color != "luma":
             return pixels
-        return (to_tensor(pixels, "luma")[0, 0, :, :, None] * 65535).round().numpy().astype(np.uint16)
+        # As `to_tensor(pixels, "luma")`, bit for bit, in half the time.
+        planes = np.broadcast_to(pixels, (*pixels.shape[:2], 3)).transpose(2, 0, 1)
+        values = np.full(pixels.shape[:2], 16, np.float32)
+        for weight, plane in zip(LUMA_WEIGHTS, planes, strict=True):
+            values += np.float32(weight) * (plane / np.float32(peak(pixels)))
+        return (values / np.float32(255) * np.float32(65535)).round().astype(np.uint16)[..., None]
 
     return replace(variant, lr=luma(variant.lr), hr=luma(variant.hr), turned_lr=luma(variant.turned_lr))
 
 
-def lay_out(variants: Iterable[Variant], keep: Callable[[Pixels], object]) -> list[Entry]:
-    """Hands each image to `keep`, which must put it after the one before."""
-    length = 0
+def lay_out(variants: Iterable[Variant], keep: Callable[[Pixels], object], length: int = 0) -> list[Entry]:
+    """Hands each image to `keep`, which must put it after the one before, or after `length` pixels."""
 
     def add(pixels: Pixels | None) -> Layout | None:
         nonlocal length

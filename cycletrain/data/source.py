@@ -6,18 +6,19 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from itertools import islice
-from pathlib import Path
 from typing import TypeAlias, TypeVar
 
 from tqdm import tqdm
 
 from cycletrain.errors import Refusal
-from cycletrain.images.pixels import ImagePair, Pixels, crop_to_multiple
+from cycletrain.images.archive import File
+from cycletrain.images.arrays import ImagePair, Pixels, crop_to_multiple
 from cycletrain.images.resize import bicubic_down
 
 Images: TypeAlias = tuple[Pixels, Pixels | None]
 """An image, and its LR partner if it has one."""
 
+_Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 _MOST_THREADS = 16
 
@@ -27,7 +28,9 @@ class Source:
     name: str
     size: tuple[int, int]
     load: Callable[[], Images]
-    files: tuple[Path, ...] = ()
+    files: tuple[File, ...] = ()
+    origin: str = ""
+    """Where the user said that they are."""
 
     @classmethod
     def holding(cls, name: str, image: Pixels, partner: Pixels | None = None) -> "Source":
@@ -48,19 +51,19 @@ def decoded(sources: Sequence[Source], problems: list[str]) -> list[Source]:
     """Those that are sound, holding their pixels."""
 
     def hold(source: Source) -> Source:
-        return replace(Source.holding(source.name, *source.load()), files=source.files)
+        return replace(Source.holding(source.name, *source.load()), files=source.files, origin=source.origin)
 
     return list(in_parallel(hold, sources, "Reading", problems))
 
 
 def in_parallel(
-    work: Callable[[Source], _Result], sources: Sequence[Source], label: str, problems: list[str]
+    work: Callable[[_Item], _Result], sources: Sequence[_Item], label: str, problems: list[str]
 ) -> Iterator[_Result]:
     """The results in order, with few of them in memory at a time. Refusals go to `problems`."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     threads, waiting = min(cores, _MOST_THREADS), iter(sources)
     with ThreadPoolExecutor(threads) as pool:
-        running = deque(pool.submit(work, source) for source in islice(waiting, threads + 1))
+        running = deque(pool.submit(work, source) for source in islice(waiting, threads + 2))
         for _ in tqdm(sources, label, leave=False, delay=2, mininterval=1, unit="image"):
             try:
                 yield running.popleft().result()

@@ -4,11 +4,18 @@ import torch
 from torch import Tensor
 from torch.amp import GradScaler
 from torch.optim import SGD, Optimizer
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._pytree import tree_flatten as tree_flatten
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map_only as tree_map_only
+from torch.utils._pytree import tree_unflatten as tree_unflatten
 
 # Autograd raises a plain RuntimeError for these faults, so only the words tell them apart.
 FREED_GRAPH = "backward through the graph a second time"
 MODIFIED_IN_PLACE = "modified by an inplace operation"
 DONATED_BUFFERS = "compiled with non-empty donated buffers"
+READ_WHILE_TRACING = "_local_scalar_dense"
+REFUSED_WAIT = "synchronizing CUDA operation"
 
 # One kernel for a whole list of tensors. They have no public names.
 foreach_add_ = torch._foreach_add_
@@ -72,6 +79,11 @@ def step_unless(overflow: Tensor, optimizer: Optimizer) -> None:
         optimizer.step()
     finally:
         del vars(optimizer)["grad_scale"], vars(optimizer)["found_inf"]
+
+
+def compilers_own_error(error: Exception) -> Exception:
+    """`torch.compile` wraps it in one whose first line says only that the backend raised."""
+    return getattr(error, "inner_exception", error)
 
 
 def is_lightning_wrapper(optimizer: Optimizer) -> bool:

@@ -1,6 +1,7 @@
 """The Updater inside a LightningModule."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -46,6 +47,17 @@ def join_trainer(module: LightningModule) -> GradScaler | None:
     if not any(isinstance(callback, _CountBatches) for callback in callbacks):
         callbacks.insert(0, _CountBatches())
     return getattr(trainer.precision_plugin, "scaler", None)
+
+
+@contextmanager
+def standing_at(module: LightningModule, step: int) -> Iterator[None]:
+    """Inside, `global_step` is `step`."""
+    counter = module.trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.total
+    own, counter.completed = counter.completed, step
+    try:
+        yield
+    finally:
+        counter.completed = own
 
 
 class _CountBatches(Callback):

@@ -1,65 +1,53 @@
-"""The Updater as our own trainer drives it. None of this is public."""
+"""Reaching into an Updater, so that a trial or a compiled graph can stand in for its calls. Not public."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TypeAlias
+from typing import NoReturn, TypeAlias, cast
 
 import torch
 from torch import Tensor
-from torch.amp import GradScaler
-from torch.optim import Optimizer
 
 from cycletrain.engine import internals
-from cycletrain.engine.meter import GradientMeter
+from cycletrain.engine.fast.declining import Declined
 from cycletrain.engine.updater import StepReport, Updater
 
 Gradients: TypeAlias = dict[str, list[Tensor | None]]
 """For each pending owner, the still scaled gradient of each parameter."""
 
 
-class ManagedUpdater(Updater):
-    """Reports every step, and lets a compiled graph stand in for the backward calls."""
+class _NoReport:
+    def __getattr__(self, name: str) -> NoReturn:
+        raise Declined(f"it reads {name} from the report of updater.step()", "Leave the report unread.")
 
-    def __init__(
-        self,
-        optimizers: Mapping[str, Optimizer],
-        after_step: Callable[[StepReport], None],
-        *,
-        scaler: GradScaler | None,
-        max_norm: float | None,
-    ) -> None:
-        super().__init__(optimizers, scaler=scaler, max_norm=max_norm)
-        self._after_step = after_step
-        self._instead_of_step: Callable[[], None] | None = None
-        self.meter: GradientMeter | None = None
 
-    def backward(self, loss: Tensor, *owners: str, retain_graph: bool = False) -> None:
-        if self.meter is not None:
-            self.meter.measure(loss, owners)
-        super().backward(loss, *owners, retain_graph=retain_graph)
+class Managed:
+    def __init__(self, updater: Updater) -> None:
+        self.updater, self.optimizers = updater, updater._optimizers
+        self._pending, self._scaler, self._parameters = updater._pending, updater._scaler, updater._parameters
 
-    def step(self) -> StepReport:
-        if self.meter is not None:
-            self.meter.report()
-        if self._instead_of_step is not None:
-            # As a real step does, so that a backward through an earlier forward fails here too.
-            torch.autograd.graph.increment_version([p for o in self._pending for p in self._parameters(o)])
-            self._instead_of_step()
-            return None  # type: ignore[return-value]  # A step that reads its report fails, and is not traced.
-        report = super().step()
-        self._after_step(report)
-        return report
+    @property
+    def pending(self) -> bool:
+        return bool(self._pending)
+
+    def parameters(self) -> dict[str, list[Tensor]]:
+        return {owner: self._parameters(owner) for owner in self.optimizers}
 
     @contextmanager
     def withholding_steps(self, instead: Callable[[], None]) -> Iterator[None]:
-        self._instead_of_step = instead
+        def step() -> StepReport:
+            # As a real step does, so that a backward through an earlier forward fails here too.
+            torch.autograd.graph.increment_version([p for o in self._pending for p in self._parameters(o)])
+            instead()
+            return cast(StepReport, _NoReport())
+
+        self.updater._instead_of_step = step
         try:
             yield
         finally:
-            self._instead_of_step = None
+            self.updater._instead_of_step = None
 
     def take_gradients(self) -> Gradients:
-        owners = [owner for owner in self._optimizers if owner in self._pending]
+        owners = [owner for owner in self.optimizers if owner in self._pending]
         gradients = {owner: [parameter.grad for parameter in self._parameters(owner)] for owner in owners}
         self.abandon()
         return gradients
@@ -80,7 +68,7 @@ class ManagedUpdater(Updater):
 
     def abandon(self) -> None:
         """Forget a step that was begun."""
-        for owner in self._optimizers:
+        for owner in self.optimizers:
             for parameter in self._parameters(owner):
                 parameter.grad = None
         self._pending.clear()
@@ -91,4 +79,4 @@ class ManagedUpdater(Updater):
         """The loss scale and its count of clean steps, or nothing without a scaler."""
         if self._scaler is None:
             return []
-        return internals.scale_state(self._scaler, self._parameters(next(iter(self._optimizers)))[0].device)
+        return internals.scale_state(self._scaler, self._parameters(next(iter(self.optimizers)))[0].device)

@@ -42,6 +42,13 @@ class Muon(SkippingOptimizer):
         defaults = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay, "adam_factor": adam_factor}
         super().__init__(params, defaults)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """PyTorch leaves a loaded `step` on the host, where the fused kernel cannot use it."""
+        super().__setstate__(state)
+        for parameter, own in self.state.items():
+            if "step" in own:
+                own["step"] = own["step"].to(parameter.device)
+
     @torch.no_grad()
     def step(self, closure: Callable[[], float] | None = None) -> None:  # type: ignore[override]
         if closure is not None:

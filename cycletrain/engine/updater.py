@@ -1,7 +1,7 @@
 """Several losses, several optimisers, one loss scale."""
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
@@ -10,12 +10,13 @@ from torch import Tensor
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
+from cycletrain.distributed.averaging import average_gradients
 from cycletrain.engine import internals
 from cycletrain.engine.gradients import clip, separately, total_norm
-from cycletrain.engine.ranks import average_gradients
 
 # A GradScaler has no floor of its own: enough overflows take it to zero, and the next batch writes NaN.
 MIN_LOSS_SCALE = 2.0**-14
+_OUR_CALLERS = (__package__, "cycletrain.recipes.base")
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,7 @@ class Updater:
         self._freed: dict[str, None] = {}
         self._freed_before: dict[str, None] = {}
         self._last_step = ""
+        self._instead_of_step: Callable[[], StepReport] | None = None
         self._refuse_shared_parameters()
 
     def backward(self, loss: Tensor, *owners: str, retain_graph: bool = False) -> None:
@@ -103,39 +105,52 @@ class Updater:
         """Move every owner named since the last step, or none of them if any gradient is not finite."""
         if not self._pending:
             raise RuntimeError("step() has nothing pending. Call backward(loss, owner) before each step.")
+        return self._step(self._scaler)
+
+    def _step(self, scaler: GradScaler | None) -> StepReport:
+        """`scaler` is None if the gradients are not scaled."""
+        if self._instead_of_step is not None:
+            return self._instead_of_step()
         self._refuse_shared_parameters()
         # In the constructor's order, which is the same on every rank.
         owned = {owner: self._parameters(owner) for owner in self._optimizers if owner in self._pending}
         optimizers = [self._optimizers[owner] for owner in owned]
         parameters = [parameter for group in owned.values() for parameter in group]
 
-        with torch.no_grad(), _without_autocast(parameters[0]):
+        with torch.no_grad(), without_autocast(parameters[0]):
             # Averaging comes first, so that one rank's overflow is seen by all.
             average_gradients([parameter for parameter in parameters if parameter.requires_grad])
-            if self._scaler is not None:
+            if scaler is not None:
                 for optimizer in optimizers:
-                    self._scaler.unscale_(optimizer)
+                    scaler.unscale_(optimizer)
+            self._before_moving(optimizers)
             norms = {owner: total_norm(group) for owner, group in owned.items()}
             applied = torch.stack([norm.to(parameters[0].device) for norm in norms.values()]).isfinite().all()
             if self._max_norm is not None:
                 for owner, group in owned.items():
                     clip(group, norms[owner], self._max_norm)
             _step_if(applied, optimizers)
-            if self._scaler is not None:
-                self._scaler.update()
-                internals.loss_scale(self._scaler).clamp_(min=MIN_LOSS_SCALE)
+            if scaler is not None:
+                update_scale(scaler)
 
         # Fused optimisers leave version counters alone, so a later backward through an earlier forward
         # would silently use the new weights. Counting the change makes that an error.
         torch.autograd.graph.increment_version([p for p in parameters if p.grad is not None])
+        report = StepReport(applied, norms)
+        self._after_moving(optimizers, report)
         for optimizer in optimizers:
             optimizer.zero_grad()
         torch.clear_autocast_cache()
         self._pending.clear()
         self._freed_before, self._freed = self._freed, {}
         self._last_step = _describe_call("step", ())
+        return report
 
-        return StepReport(applied, norms)
+    def _before_moving(self, optimizers: list[Optimizer]) -> None:
+        """The gradients are averaged and unscaled, and not yet clipped."""
+
+    def _after_moving(self, optimizers: list[Optimizer], report: StepReport) -> None:
+        """The gradients are about to be cleared."""
 
     def _names(self) -> str:
         return ", ".join(map(repr, self._optimizers))
@@ -167,7 +182,7 @@ class Updater:
     def _differentiating(self, loss: Tensor, call: str, retain_graph: bool) -> Iterator[None]:
         """Run a backward pass outside autocast, and say which earlier call is to blame if it fails."""
         try:
-            with _without_autocast(loss):
+            with without_autocast(loss):
                 yield
         except RuntimeError as error:
             if internals.FREED_GRAPH in str(error):
@@ -192,6 +207,11 @@ class Updater:
             self._freed[call] = None
 
 
+def update_scale(scaler: GradScaler) -> None:
+    scaler.update()
+    internals.loss_scale(scaler).clamp_(min=MIN_LOSS_SCALE)
+
+
 def _step_if(applied: Tensor, optimizers: list[Optimizer]) -> None:
     if all(map(internals.can_skip_on_device, optimizers)):
         overflow = applied.logical_not().float()
@@ -203,7 +223,7 @@ def _step_if(applied: Tensor, optimizers: list[Optimizer]) -> None:
 
 
 @contextmanager
-def _without_autocast(tensor: Tensor) -> Iterator[None]:
+def without_autocast(tensor: Tensor) -> Iterator[None]:
     with ExitStack() as stack:
         for device in {"cpu", "cuda", tensor.device.type}:
             if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
@@ -214,7 +234,7 @@ def _without_autocast(tensor: Tensor) -> Iterator[None]:
 def _describe_call(method: str, owners: tuple[str, ...]) -> str:
     """Name the Updater call in progress, at its place in the caller's file."""
     frame = inspect.currentframe()
-    while frame is not None and frame.f_globals.get("__package__") == __package__:
+    while frame is not None and frame.f_globals.get("__package__") in _OUR_CALLERS:
         frame = frame.f_back
     place = f" at {frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
     return f"{method}({', '.join(map(repr, owners))}){place}"

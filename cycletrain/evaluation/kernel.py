@@ -17,9 +17,13 @@ _FAINT, _VARIANCE_KEPT = 0.2, 0.598
 
 
 def kernel_plot(degenerator: nn.Module, scale: int, color: Color) -> Image.Image | None:
-    """Red for positive weights and blue for negative, around the outline of the LR pixel that they make."""
     kernel = _kernel(degenerator, scale, color)
-    if kernel is None or not kernel.isfinite().all() or not kernel.any():
+    return None if kernel is None else draw_kernel(kernel, scale)
+
+
+def draw_kernel(kernel: Tensor, scale: int) -> Image.Image | None:
+    """Red for positive weights and blue for negative, around the outline of the LR pixel that they make."""
+    if not kernel.isfinite().all() or not kernel.any():
         return None
     peak, zoom = float(kernel.abs().max()), max(_SIDE // len(kernel), 1)
     shares = kernel.numpy()[..., None] / peak

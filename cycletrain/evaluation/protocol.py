@@ -1,17 +1,16 @@
 """PSNR and SSIM on luma, of 8-bit outputs, without the border. `docs/evaluation.md` has the rules."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from statistics import fmean
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torchmetrics.functional.image import peak_signal_noise_ratio
 
-from cycletrain.errors import Refusal
-from cycletrain.images.pixels import Color, ImagePair, Pixels, luma, round_to_8_bits, to_8_bits, to_tensor
-from cycletrain.images.resize import bicubic_down, bicubic_up
+from cycletrain.images.arrays import ImagePair, Named, Pixels, to_8_bits
+from cycletrain.images.pixels import Color, luma, round_to_8_bits, to_tensor
+from cycletrain.images.resize import bicubic_down
 from cycletrain.images.similarity import MAX_PSNR, SSIM_WINDOW, ssim
 
 # Rows that are scored at a time. In float64, a whole 2K image would take 400 MB.
@@ -31,12 +30,12 @@ def can_score(pixels: Pixels, border: int) -> bool:
     return min(pixels.shape[:2]) >= SSIM_WINDOW + 2 * border
 
 
-def size_problems(pairs: Sequence[ImagePair], scale: int) -> list[str]:
+def size_problems(pairs: Iterable[Named], scale: int) -> list[str]:
     return [
         f"{pair.name} is too small to score: at scale {scale} it needs {SSIM_WINDOW + 2 * scale} pixels a "
-        f"side, and has {pair.hr.shape[1]}x{pair.hr.shape[0]} that the scale divides."
+        f"side, and has {pair.size[1]}x{pair.size[0]} that the scale divides."
         for pair in pairs
-        if not can_score(pair.hr, scale)
+        if min(pair.size) < SSIM_WINDOW + 2 * scale
     ]
 
 
@@ -49,45 +48,18 @@ def at_8_bits(pair: ImagePair, scale: int, *, bicubic: bool) -> ImagePair:
 
 def score(output: Tensor, truth: Pixels, border: int) -> Score:
     """Score a 1 x C x H x W output. One channel is taken to be luma already."""
-    height, width = truth.shape[:2]
-    a, b = torch.empty(2, 1, 1, height, width, dtype=torch.float64)
-    for top in range(0, height, _BAND):
-        rows = slice(top, min(top + _BAND, height))
-        band = round_to_8_bits(output[..., rows, :width].cpu())
-        a[..., rows, :] = band if band.shape[1] == 1 else luma(band)
-        b[..., rows, :] = to_tensor(truth[rows], "luma", torch.float64)
-    a, b = (image[..., border : height - border, border : width - border] for image in (a, b))
-    psnr = peak_signal_noise_ratio(a, b, data_range=1.0, dim=(1, 2, 3)).clamp(max=MAX_PSNR)
-    return Score(psnr.item(), _ssim_in_bands(a, b))
-
-
-def _ssim_in_bands(a: Tensor, b: Tensor) -> float:
-    overlap = SSIM_WINDOW - 1
-    bands = [slice(top, top + _BAND + overlap) for top in range(0, max(a.shape[-2] - overlap, 1), _BAND)]
-    values = [ssim(a[..., rows, :], b[..., rows, :]).item() for rows in bands]
-    return fmean(values, [a[..., rows, :].shape[-2] - overlap for rows in bands])
-
-
-def bicubic_output(lr: Pixels, scale: int) -> Tensor:
-    return to_tensor(bicubic_up(lr, scale), "rgb")
-
-
-def upscale(generator: nn.Module, pair: ImagePair, color: Color) -> Tensor:
-    output = network_output(generator, pair.lr, color)
-    if output.shape[-2:] != pair.hr.shape[:2]:
-        raise Refusal(
-            f"The generator turned the LR of {pair.name} into {output.shape[-1]}x{output.shape[-2]} pixels, "
-            f"but its HR is {pair.hr.shape[1]}x{pair.hr.shape[0]}."
-        )
-    return output
-
-
-def best_device() -> torch.device:
-    return (
-        torch.device("cuda", torch.cuda.current_device())
-        if torch.cuda.is_available()
-        else torch.device("cpu")
-    )
+    (height, width), overlap = truth.shape[:2], SSIM_WINDOW - 1
+    columns, bottom = slice(border, width - border), height - border
+    squares, values, weights = torch.zeros((), dtype=torch.float64), [], []
+    for top in range(border, max(bottom - overlap, border + 1), _BAND):
+        rows = slice(top, min(top + _BAND + overlap, bottom))
+        a = round_to_8_bits(output[..., rows, columns].cpu())
+        a, b = a if a.shape[1] == 1 else luma(a), to_tensor(truth[rows, columns], "luma", torch.float64)
+        squares += (a - b)[..., 0 if top == border else overlap :, :].square().sum()
+        values.append(ssim(a, b).item())
+        weights.append(a.shape[-2] - overlap)
+    psnr = -10 * (squares / ((bottom - border) * (width - 2 * border))).log10()
+    return Score(psnr.clamp(max=MAX_PSNR).item(), fmean(values, weights))
 
 
 def network_output(network: nn.Module, pixels: Pixels | Tensor, color: Color) -> Tensor:

@@ -13,17 +13,13 @@ from cycletrain.errors import Refusal, first_line
 from cycletrain.evaluation.protocol import inference, network_output
 from cycletrain.evaluation.reach import plan_tiles
 from cycletrain.evaluation.tiles import Tiling, in_tiles
-from cycletrain.images.pixels import (
-    CHANNELS,
-    Color,
-    Pixels,
-    as_grey,
-    split_alpha,
-    to_pixels,
-    to_tensor,
-    with_luma,
-)
+from cycletrain.images.arrays import Pixels, split_alpha
+from cycletrain.images.pixels import CHANNELS, Color, as_grey, to_pixels, to_tensor, with_luma
 from cycletrain.images.resize import bicubic_down, bicubic_up
+from cycletrain.images.transparency import with_colour_spread
+
+# In LR pixels. Further off, a network gives a pixel next to no weight.
+_SPREAD = 8
 
 
 @dataclass(frozen=True)
@@ -62,7 +58,9 @@ class Resizer:
         def resize(window: Pixels, number: int) -> Pixels:
             return self._resize(window, np.random.default_rng([seed, number]))
 
-        return in_tiles(resize, samples, self._units, tiling, advance)
+        return in_tiles(
+            resize, with_colour_spread(samples, _SPREAD * self._units[0]), self._units, tiling, advance
+        )
 
     def _resize(self, window: Pixels, draws: np.random.Generator) -> Pixels:
         bicubic = bicubic_up if self.enlarges else bicubic_down

@@ -6,8 +6,10 @@ import torch.nn.functional as F
 from PIL import Image, ImageDraw
 from torch import Tensor
 
-from cycletrain.evaluation.protocol import bicubic_output
-from cycletrain.images.pixels import Color, ImagePair, to_pixels, to_tensor, with_luma
+from cycletrain.evaluation.reach import BICUBIC_REACH
+from cycletrain.images.arrays import ImagePair, Pixels
+from cycletrain.images.pixels import Color, as_floats, to_pixels, to_tensor, with_luma
+from cycletrain.images.resize import bicubic_up
 
 Crops: TypeAlias = dict[str, Image.Image]
 """One region at HR's true pixel size, by what made it."""
@@ -26,18 +28,25 @@ def sample_crops(pair: ImagePair, output: Tensor, degraded: Tensor | None, color
     def crop(image: Tensor) -> Tensor:
         unit = image.shape[-1] // lr.shape[-1]
         kept = image[..., rows.start * unit : rows.stop * unit, columns.start * unit : columns.stop * unit]
-        return F.interpolate(kept.cpu().float(), scale_factor=scale // unit)
+        return F.interpolate(as_floats(kept).cpu(), scale_factor=scale // unit)
 
     def coloured(image: Tensor, chroma: Tensor) -> Tensor:
         return with_luma(chroma, crop(image)) if color == "luma" else crop(image)
 
-    bicubic = crop(bicubic_output(pair.lr, scale))
+    def region(pixels: Pixels, top: int = 0, left: int = 0) -> Tensor:
+        """Of HR-sized pixels that start at that LR pixel."""
+        kept = pixels[(rows.start - top) * scale : (rows.stop - top) * scale]
+        return to_tensor(kept[:, (columns.start - left) * scale : (columns.stop - left) * scale], "rgb")
+
+    top, left = (max(span.start - BICUBIC_REACH, 0) for span in (rows, columns))
+    around = pair.lr[top : rows.stop + BICUBIC_REACH, left : columns.stop + BICUBIC_REACH]
+    bicubic = region(bicubic_up(around, scale), top, left)
     panels = {
         "LR": crop(lr),
         "degenerator": None if degraded is None else coloured(degraded, crop(lr)),
         "bicubic": bicubic,
         "generator": coloured(output, bicubic),
-        "HR": crop(to_tensor(pair.hr, "rgb")),
+        "HR": region(pair.hr),
     }
     return {label: Image.fromarray(to_pixels(image)) for label, image in panels.items() if image is not None}
 

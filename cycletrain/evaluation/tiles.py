@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cycletrain.images.pixels import Pixels
+from cycletrain.images.arrays import Pixels
 
 ALIGNMENT = 16
 """Windows start at multiples of this, so that a network's own strides fall as they do on the whole image."""
@@ -38,10 +38,11 @@ def in_tiles(
     """`resize` gets each window and its number. `units` are the input's and output's pixels per LR pixel."""
     given, made = units
     height, width = (side // given for side in image.shape[:2])
-    output = np.empty((height * made, width * made, image.shape[2]), image.dtype)
     tiles = list(product(_spans(height, tiling), _spans(width, tiling)))
     for number, (rows, columns) in enumerate(tiles):
         result = resize(image[_times(rows.window, given), _times(columns.window, given)], number)
+        if number == 0:
+            output = np.empty((height * made, width * made, result.shape[2]), result.dtype)
         new = result[
             _times(rows.kept, made, rows.window.start), _times(columns.kept, made, columns.window.start)
         ]

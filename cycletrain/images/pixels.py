@@ -1,64 +1,16 @@
-"""Images as integer arrays, and their conversion to what networks see."""
+"""Converting between integer arrays and what networks see."""
 
-from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-Pixels: TypeAlias = NDArray[np.uint8] | NDArray[np.uint16]
-"""Height x width x channels, where there are 3 channels, or 1 for grey."""
+from cycletrain.images.arrays import Pixels, peak
 
 Color: TypeAlias = Literal["luma", "rgb"]
 CHANNELS: dict[Color, int] = {"luma": 1, "rgb": 3}
-
-
-@dataclass(frozen=True)
-class ImagePair:
-    """`hr` is exactly the scale times `lr` on each side."""
-
-    name: str
-    lr: Pixels
-    hr: Pixels
-
-
-@dataclass(frozen=True)
-class Picture:
-    """All that a file says of how an image looks."""
-
-    samples: Pixels
-    """Grey or RGB, and then alpha if there is any."""
-    icc_profile: bytes | None = None
-
-    @property
-    def colour(self) -> Pixels:
-        return split_alpha(self.samples)[0]
-
-
-def split_alpha(samples: Pixels) -> tuple[Pixels, Pixels | None]:
-    return (samples, None) if samples.shape[2] % 2 else (samples[..., :-1], samples[..., -1:])
-
-
-def peak(pixels: Pixels) -> int:
-    return int(np.iinfo(pixels.dtype).max)
-
-
-def to_8_bits(pixels: Pixels) -> Pixels:
-    if pixels.dtype == np.uint8:
-        return pixels
-    return ((pixels.astype(np.uint32) + 128) // 257).astype(np.uint8)
-
-
-def narrow(pixels: Pixels) -> Pixels:
-    """8 bits if that loses nothing, so that an 8-bit picture gives the same results from a 16-bit file."""
-    return pixels if pixels.dtype == np.uint8 or (pixels % 257).any() else to_8_bits(pixels)
-
-
-def crop_to_multiple(pixels: Pixels, scale: int) -> Pixels:
-    height, width = pixels.shape[:2]
-    return pixels[: height - height % scale, : width - width % scale]
+LUMA_WEIGHTS = 65.481, 128.553, 24.966
 
 
 def trim(images: Tensor, margin: int) -> Tensor:
@@ -72,7 +24,7 @@ def luma(image: Tensor) -> Tensor:
     kornia's `rgb_to_y` is full range, which scores 1.32 dB lower than the papers' convention.
     """
     red, green, blue = image.expand(-1, 3, -1, -1).split(1, dim=1)
-    return (16 + 65.481 * red + 128.553 * green + 24.966 * blue) / 255
+    return (16 + LUMA_WEIGHTS[0] * red + LUMA_WEIGHTS[1] * green + LUMA_WEIGHTS[2] * blue) / 255
 
 
 def as_grey(rgb: Tensor) -> Tensor:
@@ -103,6 +55,13 @@ def to_pixels(image: Tensor, dtype: np.dtype[Any] | type[np.uint8] = np.uint8) -
     return levels.permute(1, 2, 0).numpy().astype(dtype)
 
 
+def as_floats(image: Tensor) -> Tensor:
+    """Values from 0 to 1, of a tensor that may hold 8-bit levels to save memory."""
+    return standard_layout(image / 255) if image.dtype == torch.uint8 else image.float()
+
+
 def round_to_8_bits(image: Tensor) -> Tensor:
     """The float64 values that an 8-bit file of this image would hold, still from 0 to 1."""
+    if image.dtype == torch.uint8:
+        return standard_layout(image.double() / 255)
     return (image.double().clamp(0, 1) * 255 + 0.5).floor() / 255

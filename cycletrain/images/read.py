@@ -2,23 +2,26 @@
 
 import io
 import logging
-import warnings
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from typing import IO
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from cycletrain.errors import Refusal
-from cycletrain.images.pixels import Picture, Pixels
+from cycletrain.images.archive import File
+from cycletrain.images.arrays import Picture, Pixels
+from cycletrain.images.listing import FORMATS, HEIF_SUFFIXES
 
 MOST_PIXELS = 250_000_000
 """The largest sensors have 200 million. A file of a few kilobytes can claim billions."""
-_FORMATS = ("PNG", "JPEG", "WEBP", "TIFF", "BMP")
+_FORMATS = ("PNG", "JPEG", "WEBP", "TIFF", "BMP", "AVIF")
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-_PREMULTIPLIED, _WHITE_IS_ZERO = 1, 0
+_PREMULTIPLIED, _WHITE_IS_ZERO, _PREVIEW = 1, 0, 1
+_MOST_COUNTED = 1000
 
 # EXIF orientation: whether to swap the axes, and then which of them to reverse.
 _UPRIGHT: dict[int, tuple[bool, tuple[int, ...]]] = {
@@ -34,28 +37,58 @@ _UPRIGHT: dict[int, tuple[bool, tuple[int, ...]]] = {
 # libpng remarks on every interlaced file, which it reads correctly.
 logging.getLogger("imagecodecs").addFilter(lambda record: "Interlace handling" not in record.getMessage())
 
-# Pillow warns from 89 megapixels, which real cameras reach, and refuses twice that.
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
-if Image.MAX_IMAGE_PIXELS is not None:
-    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MOST_PIXELS // 2)
+
+class _OwnLimit:
+    """Pillow warns from 89 megapixels, which real cameras reach.
+
+    Its limit is global, so ours stands in for it only while some thread of ours is reading.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._readers, self._theirs = threading.Lock(), 0, Image.MAX_IMAGE_PIXELS
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._readers:
+                self._theirs, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+            self._readers += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._readers -= 1
+            if not self._readers:
+                Image.MAX_IMAGE_PIXELS = self._theirs
 
 
-def read_image(path: Path) -> Pixels:
+_OWN_LIMIT = _OwnLimit()
+
+
+def read_image(path: File) -> Pixels:
     """The upright image at its own depth, as RGB or grey. Alpha is dropped."""
     return read_picture(path).colour
 
 
-def read_picture(path: Path) -> Picture:
+def read_picture(path: File) -> Picture:
     with _naming(path):
         content = path.read_bytes()
-        with _open(io.BytesIO(content)) as image:
-            samples = _decode(image, content)
-            return Picture(samples, _fitting(image.info.get("icc_profile"), samples))
+        with _open(io.BytesIO(content), path) as image:
+            unread, samples = _unread(image), _decode(image, content)
+            return Picture(samples, _fitting(image.info.get("icc_profile"), samples), unread)
 
 
-def read_size(path: Path) -> tuple[int, int]:
+def dark_warning(files: str, peak: int) -> str:
+    """For 16-bit files whose highest value is that low."""
+    bits = max(peak.bit_length() + peak.bit_length() % 2, 8)
+    return (
+        f"Only {bits} of 16 bits are used in {files}: the highest value is {peak}. White is taken to be "
+        f"65535, so they count as nearly black. If white is {2**bits - 1}, multiply them by "
+        f"{2 ** (16 - bits)} first."
+    )
+
+
+def read_size(path: File) -> tuple[int, int]:
     """The upright height and width, from the header alone."""
-    with _naming(path), _open(path) as image:
+    with _naming(path), path.open("rb") as file, _open(file, path) as image:
         # A PNG's own getexif would decode the whole image. Pillow has turned a TIFF's size already.
         orientation = (
             1 if image.format == "TIFF" else Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
@@ -63,8 +96,14 @@ def read_size(path: Path) -> tuple[int, int]:
         return image.size if _UPRIGHT.get(orientation, (False,))[0] else (image.height, image.width)
 
 
-def _open(source: Path | io.BytesIO) -> Image.Image:
-    image = Image.open(source, formats=_FORMATS)
+def _open(source: IO[bytes], path: File) -> Image.Image:
+    formats: tuple[str, ...] = _FORMATS
+    if path.suffix.lower() in HEIF_SUFFIXES:
+        import pillow_heif
+
+        pillow_heif.register_heif_opener()
+        formats += ("HEIF",)
+    image = Image.open(source, formats=formats)
     if image.width * image.height > MOST_PIXELS:
         image.close()
         raise Image.DecompressionBombError
@@ -72,9 +111,10 @@ def _open(source: Path | io.BytesIO) -> Image.Image:
 
 
 @contextmanager
-def _naming(path: Path) -> Iterator[None]:
+def _naming(path: File) -> Iterator[None]:
     try:
-        yield
+        with _OWN_LIMIT:
+            yield
     except Image.DecompressionBombError as error:
         raise Refusal(f"{path} is too large: the limit is {MOST_PIXELS // 10**6} megapixels.") from error
     except UnidentifiedImageError as error:
@@ -83,11 +123,25 @@ def _naming(path: Path) -> Iterator[None]:
         raise Refusal(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}.") from error
 
 
-def _why_unidentified(path: Path) -> str:
+def _why_unidentified(path: File) -> str:
     with path.open("rb") as file:
         if file.read(4) in _TIFF_STARTS:
             return "it is a damaged TIFF, or one of floating-point colour or of 16-bit grey with alpha"
-    return "it is not a PNG, JPEG, WebP, TIFF or BMP image"
+    return f"it is not a {FORMATS} image"
+
+
+def _unread(image: Image.Image) -> str:
+    """A JPEG's further pictures are previews and depth maps, as are the pages that a TIFF marks as such."""
+    frames, bands = 1 if image.format == "MPO" else getattr(image, "n_frames", 1), 0
+    if image.format == "TIFF":
+        bands = image.getexif().get(ExifTags.Base.SamplesPerPixel, 1)
+        for page in range(1, min(frames, _MOST_COUNTED)):
+            image.seek(page)
+            frames -= image.getexif().get(ExifTags.Base.NewSubfileType, 0) & _PREVIEW
+        image.seek(0)
+    if frames > 1:
+        return f"{frames} {'pages' if image.format == 'TIFF' else 'frames'}"
+    return f"{bands} bands" if bands > len(image.mode.removesuffix("X").partition(";")[0]) else ""
 
 
 def _decode(image: Image.Image, content: bytes) -> Pixels:

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from cycletrain.errors import Refusal
-from cycletrain.images.pixels import Picture
+from cycletrain.images.arrays import Picture
 
 _BY_PILLOW = {".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP", ".bmp": "BMP"}
 WRITTEN_SUFFIXES = (".png", ".tif", ".tiff", *_BY_PILLOW)

@@ -28,10 +28,13 @@ class NoiseLoss(nn.Module):
     """
 
     def forward(self, fake: Tensor, real: Tensor, clean: Tensor) -> Tensor:
-        ours, theirs = (_deviations(noisy - clean, clean) for noisy in full_precision(fake, real))
+        ours, theirs = (_deviations(self._noise(noisy, clean), clean) for noisy in full_precision(fake, real))
         # Grey noise does not differ between channels at all, and a ratio to zero would outweigh the rest.
         floor = 0.1 * theirs.mean() + _LEAST_DEVIATION
         return ((ours + floor) / (theirs + floor)).log().square().mean()
+
+    def _noise(self, noisy: Tensor, clean: Tensor) -> Tensor:
+        return noisy - clean
 
 
 def _log_spectrum(images: Tensor) -> Tensor:

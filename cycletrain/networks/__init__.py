@@ -2,9 +2,11 @@
 
 from cycletrain.networks.blur import BlurDegenerator
 from cycletrain.networks.compact import Compact
+from cycletrain.networks.compressed import CameraNoise
 from cycletrain.networks.conv import ConvDegenerator
-from cycletrain.networks.critics import PatchCritic, TextureCritic, UNetCritic
+from cycletrain.networks.critics import DetailCritic, PatchCritic, TextureCritic, UNetCritic
 from cycletrain.networks.edsr import EDSR
+from cycletrain.networks.lens import LensDegenerator
 from cycletrain.networks.linear import LinearDegenerator
 from cycletrain.networks.noise import SensorNoise
 from cycletrain.networks.rrdb import RRDB
@@ -14,8 +16,11 @@ __all__ = [
     "EDSR",
     "RRDB",
     "BlurDegenerator",
+    "CameraNoise",
     "Compact",
     "ConvDegenerator",
+    "DetailCritic",
+    "LensDegenerator",
     "LinearDegenerator",
     "PatchCritic",
     "SensorNoise",

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cycletrain.errors import require_counts
-from cycletrain.networks.layers import blur_and_shrink
+from cycletrain.images.kernels import blur_and_shrink
 
 _FIRST_SIGMA = 0.4
 # Slows the departure from a Gaussian. Left free, it also fits how the two folders' scenes differ.

@@ -66,6 +66,31 @@ class TextureCritic(nn.Module):
         return self.score(self.body(detail / (power + _FAINTEST**2).sqrt()))
 
 
+class DetailCritic(nn.Module):
+    """For the detail on mid-grey that `recipe=texture` shows it. It judges brightness alone.
+
+    It has no spectral norm, which would keep it from amplifying so faint an input.
+    """
+
+    def __init__(self, width: int = 32) -> None:
+        super().__init__()
+        require_counts(width=width)
+        narrow = (width + 1) // 2
+        convs = (
+            nn.Conv2d(1, narrow, 4, 2, 1),
+            nn.Conv2d(narrow, width, 4, 2, 1),
+            nn.Conv2d(width, width, 3, 1, 1),
+            nn.Conv2d(width, width, 4, 2, 1),
+        )
+        for conv in convs:  # PyTorch's own start would let the input fade, and cost hundreds of steps.
+            nn.init.kaiming_normal_(conv.weight, _SLOPE)
+        self.body = nn.Sequential(*(nn.Sequential(conv, nn.LeakyReLU(_SLOPE)) for conv in convs))
+        self.score = nn.Conv2d(width, 1, 3, padding=1)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.score(self.body(2 * _centred(images.mean(1, keepdim=True))))
+
+
 def _layer(inputs: int, outputs: int, size: int, stride: int = 1, *, padded: bool = True) -> nn.Module:
     conv = nn.Conv2d(inputs, outputs, size, stride, padding=(size - 1) // 2 if padded else 0)
     return nn.Sequential(spectral_norm(conv), nn.LeakyReLU(_SLOPE))

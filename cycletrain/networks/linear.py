@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cycletrain.errors import require_counts
-from cycletrain.networks.layers import blur_and_shrink
+from cycletrain.images.kernels import blur_and_shrink
 
 
 class LinearDegenerator(nn.Module):

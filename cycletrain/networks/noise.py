@@ -33,6 +33,13 @@ class SensorNoise(nn.Module):
         self.register_buffer("own", own, persistent=False)
         self.mixing = nn.Parameter(torch.zeros_like(own))
 
+    @torch.no_grad()
+    def set_levels(self, black: float, white: float) -> None:
+        """The standard deviations at 0 and at 1."""
+        mean = (black**2 + white**2) / 2
+        self.log_sigma.fill_(math.log(mean) / 2)
+        self.tilt.fill_(math.atanh(0.95 * (white**2 - mean) / mean))
+
     def forward(self, clean: Tensor, white: Tensor) -> Tensor:
         """The noise to add to `clean`, made from standard normal values of the same shape."""
         with torch.autocast(clean.device.type, enabled=False):

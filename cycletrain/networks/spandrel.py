@@ -6,7 +6,6 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from importlib import import_module
 from types import ModuleType
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
@@ -67,7 +66,8 @@ class Spandrel(nn.Module):
                 # That crashes the exporter, so an earlier call's result is used.
                 for module in self.modules():
                     if hasattr(module, "update_params"):
-                        stack.enter_context(patch.object(module, "update_params", lambda: None))
+                        vars(module)["update_params"] = lambda: None
+                        stack.callback(vars(module).pop, "update_params")
                 yield
                 return
             kept = [(parameter, parameter.data) for parameter in self.parameters()]

@@ -4,8 +4,8 @@ import logging
 
 from cycletrain.data.batches import Pair
 from cycletrain.losses import Perceptual
-from cycletrain.recipes.base import Recipe
-from cycletrain.recipes.critique import CRITIC_PAIRS, critic_loss, verdict
+from cycletrain.recipes.base.critic import CRITIC_PAIRS, critic_loss, verdict
+from cycletrain.recipes.base.recipe import Recipe
 
 logger = logging.getLogger(__name__)
 
@@ -17,7 +17,7 @@ class Adversarial(Recipe):
 
     def on_train_start(self) -> None:
         super().on_train_start()
-        if not any(isinstance(term.loss, Perceptual) for term in self.learners["generator"].terms):
+        if not any(isinstance(term.loss, Perceptual) for term in self.network_setups["generator"].terms):
             logger.info("There is no perceptual term. `pip install '.[perceptual]'` gives new runs one.")
 
     def variant(self, step: int) -> str:

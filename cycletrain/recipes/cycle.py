@@ -1,7 +1,7 @@
 """Two losses, two backward passes, one graph."""
 
 from cycletrain.data.batches import Pair
-from cycletrain.recipes.base import Recipe
+from cycletrain.recipes.base.recipe import Recipe
 
 
 class Cycle(Recipe):

@@ -1,7 +1,7 @@
 """One loss with two owners: dual regression (DRN, Guo et al. 2020)."""
 
 from cycletrain.data.batches import Pair
-from cycletrain.recipes.base import Recipe
+from cycletrain.recipes.base.recipe import Recipe
 
 
 class Dual(Recipe):

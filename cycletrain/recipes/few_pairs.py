@@ -1,15 +1,20 @@
 """A degradation learned from a few real pairs, and used to make many."""
 
+from typing import Literal
+
 import torch
+from torch import Tensor
 
+from cycletrain.calibration.record import Calibration
 from cycletrain.data.batches import Triple
-from cycletrain.errors import Refusal, require_counts
-from cycletrain.images.pixels import trim
-from cycletrain.recipes.base import Recipe
-from cycletrain.recipes.camera import add_noise, blur, kernel_of, make_pair
+from cycletrain.errors import Refusal
+from cycletrain.images.pixels import standard_layout, trim
+from cycletrain.recipes.base.camera import CameraRecipe
+
+_UNCALIBRATED_SHARE = 0.05
 
 
-class FewPairs(Recipe):
+class FewPairs(CameraRecipe):
     """The degenerator learns the blur, and the noise network what is left. The generator undoes both."""
 
     comparisons = {
@@ -19,32 +24,47 @@ class FewPairs(Recipe):
     }
     data_kind = "few_pairs"
 
-    def __init__(self, real_share: float = 0.05, margin: int = 3) -> None:
-        super().__init__()
-        require_counts(0, margin=margin)
-        if not isinstance(real_share, int | float) or not 0 <= real_share <= 1:
-            raise Refusal(f"real_share is {real_share!r}, but must be from 0 to 1.")
-        self.real_share, self.margin = real_share, margin
+    def __init__(self, real_share: float | Literal["auto"] = "auto", margin: int = 3) -> None:
+        super().__init__(margin)
+        if real_share != "auto" and not (isinstance(real_share, int | float) and 0 <= real_share <= 1):
+            raise Refusal(f"real_share is {real_share!r}, but must be auto, or from 0 to 1.")
+        self.real_share = _UNCALIBRATED_SHARE if real_share == "auto" else real_share
+        self._chooses_share, self._turns = real_share == "auto", False
+
+    def adopt(self, calibration: Calibration) -> None:
+        super().adopt(calibration)
+        self._turns = calibration.symmetric
+        if self._chooses_share:
+            self.real_share = calibration.real_share
 
     def variant(self, step: int) -> str:
         return "plain"
 
     def training_step(self, batch: Triple) -> None:
         # The degradation is small, and its statistics are the whole batch's, so it takes no micro-batches.
-        clean = blur(self, batch.hr)
-        loss = self.total("degenerator", reconstruction=(clean, batch.lr), kernel=kernel_of(self))
+        clean = self.blur(batch.hr)
+        loss = self.total("degenerator", reconstruction=(clean, batch.lr), kernel=self.learned_kernel())
         self.updater.backward(loss, "degenerator")
 
         # A pixel loss would average the noise away, so it is matched by its statistics.
         clean = clean.detach()
-        loss = self.total("noise", residual=(add_noise(self, clean, "pairs"), batch.lr, clean))
+        loss = self.total("noise", residual=(self.add_noise(clean, "pairs"), batch.lr, clean))
         self.updater.backward(loss, "noise")
 
         for lr, hr, extra_hr in self.parts(batch):
-            made_lr, made_hr = make_pair(self, extra_hr)
+            made_lr, made_hr = self.make_pair(extra_hr)
             real = self.draws(lr).uniform("real", 1, 1, 1) < self.real_share
-            hr = trim(hr, (hr.shape[-1] - made_hr.shape[-1]) // 2)
+            lr, hr = self._turned(lr), self._turned(trim(hr, (hr.shape[-1] - made_hr.shape[-1]) // 2))
             lr, hr = torch.where(real, lr, made_lr), torch.where(real, hr, made_hr)
             loss = self.total("generator", reconstruction=(self.generator(lr), hr))
             self.updater.backward(loss, "generator")
         self.updater.step()
+
+    def _turned(self, patches: Tensor) -> Tensor:
+        """In one of eight ways, if the camera would not show it."""
+        if not self._turns:
+            return patches
+        down, across, diagonal = (self.draws(patches).uniform("turn", 3, 1, 1, 1) < 0.5).unbind(1)
+        patches = torch.where(down, patches.flip(2), patches)
+        patches = torch.where(across, patches.flip(3), patches)
+        return standard_layout(torch.where(diagonal, patches.mT, patches))

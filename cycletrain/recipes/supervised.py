@@ -1,7 +1,7 @@
 """One network and one loss: the baseline for every claim."""
 
 from cycletrain.data.batches import Pair
-from cycletrain.recipes.base import Recipe
+from cycletrain.recipes.base.recipe import Recipe
 
 
 class Supervised(Recipe):

@@ -1,13 +1,11 @@
 """A degradation learned without any pair: four optimisers, two updates, one loss scale."""
 
 from cycletrain.data.batches import Triple
-from cycletrain.errors import require_counts
-from cycletrain.recipes.base import Recipe
-from cycletrain.recipes.camera import add_noise, blur, make_pair
-from cycletrain.recipes.critique import CRITIC_PAIRS, critic_loss, verdict
+from cycletrain.recipes.base.camera import CameraRecipe
+from cycletrain.recipes.base.critic import CRITIC_PAIRS, critic_loss, verdict
 
 
-class Unpaired(Recipe):
+class Unpaired(CameraRecipe):
     """Blur and noise learn to make LR that passes for the real. The generator learns to undo both."""
 
     comparisons = {
@@ -19,17 +17,12 @@ class Unpaired(Recipe):
     data_kind = "unpaired"
     critic_sees = "lr"
 
-    def __init__(self, margin: int = 3) -> None:
-        super().__init__()
-        require_counts(0, margin=margin)
-        self.margin = margin
-
     def variant(self, step: int) -> str:
         return "plain"
 
     def training_step(self, batch: Triple) -> None:
         # The degradation is small, and its statistics are the whole batch's, so it takes no micro-batches.
-        fake_lr = add_noise(self, blur(self, batch.hr), "judged")
+        fake_lr = self.add_noise(self.blur(batch.hr), "judged")
         self.updater.backward(critic_loss(self, fake_lr, batch.lr), "critic")
         self.updater.step()
 
@@ -39,7 +32,7 @@ class Unpaired(Recipe):
 
         for lr, _, extra_hr in self.parts(batch):
             # HR -> LR -> HR, and the real LR -> HR -> LR.
-            made_lr, made_hr = make_pair(self, extra_hr)
+            made_lr, made_hr = self.make_pair(extra_hr)
             cycle = (self.degenerator(self.generator(lr)), lr) if self.terms_of("generator", "cycle") else ()
             loss = self.total("generator", reconstruction=(self.generator(made_lr), made_hr), cycle=cycle)
             self.updater.backward(loss, "generator")

@@ -1,1 +1,1 @@
-"""Building a run from its config, and everything that a run reads and writes."""
+"""What a run keeps on disk."""

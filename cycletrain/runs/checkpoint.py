@@ -2,18 +2,18 @@
 
 import io
 import logging
-import pickle
-import warnings
 import zipfile
 from pathlib import Path
 from typing import Any, TypedDict
 
 import torch
 
+from cycletrain.config.keys import Config
 from cycletrain.errors import Refusal
-from cycletrain.runs.folder import RunFolder, replacing
+from cycletrain.files import replacing
+from cycletrain.runs.folder import RunFolder
 from cycletrain.runs.formats import require_known_format
-from cycletrain.runs.keys import Config
+from cycletrain.runs.loading import Damaged, load_plain
 
 logger = logging.getLogger(__name__)
 
@@ -28,10 +28,7 @@ class Record(TypedDict):
     wandb_id: str
     timed_steps: int
     timed_seconds: float
-
-
-class Damaged(Refusal):
-    pass
+    calibration: dict[str, Any] | None
 
 
 def read_latest(folder: RunFolder) -> tuple[dict[str, Any] | None, bool]:
@@ -60,20 +57,7 @@ def read_latest(folder: RunFolder) -> tuple[dict[str, Any] | None, bool]:
 def read_checkpoint(path: Path) -> dict[str, Any]:
     if not zipfile.is_zipfile(path) and path.suffix != ".ckpt":
         raise Refusal(f"{path} is not a model. Give a run folder, a .safetensors file or a checkpoint.")
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            checkpoint = torch.load(path, map_location="cpu", weights_only=True)
-        # torch writes checksums but does not read them, and a flipped bit in a weight would pass.
-        if zipfile.is_zipfile(path):
-            with zipfile.ZipFile(path) as archive:
-                if archive.testzip() is not None:
-                    raise zipfile.BadZipFile
-    except pickle.UnpicklingError as error:
-        raise Damaged(
-            f"{path} is damaged, or holds objects other than tensors and plain values. It was not loaded."
-        ) from error
-    except Exception as error:  # Damage shows as any of a dozen errors from the zip and pickle readers.
-        raise Damaged(f"{path} is damaged, or is not a checkpoint or a safetensors file.") from error
+    checkpoint = load_plain(path, "a checkpoint or a safetensors file")
     record = checkpoint.get(RECORD_KEY) if isinstance(checkpoint, dict) else None
     require_known_format(record.get("format_version") if isinstance(record, dict) else None, path)
     return checkpoint
@@ -87,9 +71,19 @@ def is_our_checkpoint(path: Path) -> bool:
     return True
 
 
-def write_checkpoint(checkpoint: dict[str, Any], folder: RunFolder) -> None:
+def write_checkpoint(checkpoint: dict[str, Any], path: Path, *, again: bool = False) -> None:
     # Through memory, because torch.save turns a full disk into an error that does not say so.
     buffer = io.BytesIO()
     torch.save(checkpoint, buffer)
-    with replacing(folder.checkpoint, keep_as=folder.previous_checkpoint) as file:
+    buffer.seek(0)
+    if objects := torch.serialization.get_unsafe_globals_in_checkpoint(buffer):
+        raise Refusal(
+            f"A hook or a callback has put {', '.join(objects)} into the checkpoint, which could then "
+            "never be loaded. Store only tensors, numbers, strings, lists and dicts."
+        )
+    folder = RunFolder(path.parent)
+    folder.make()
+    # A step that is saved again must not push out the one before.
+    previous = folder.previous_checkpoint if path == folder.checkpoint and not again else None
+    with replacing(path, keep_as=previous) as file:
         file.write(buffer.getbuffer())

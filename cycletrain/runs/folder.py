@@ -1,21 +1,22 @@
 """The run folder: its files, its lock, and writes that never leave half a file."""
 
 import itertools
+import json
 import os
 import shutil
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any
 
 import yaml
 from filelock import FileLock, Timeout
 
+from cycletrain.config.keys import Config
 from cycletrain.errors import Refusal
+from cycletrain.files import replacing, writing
 from cycletrain.runs.formats import require_known_format
-from cycletrain.runs.keys import Config
 
 _LOCK = ".lock"
 
@@ -50,12 +51,44 @@ class RunFolder:
         return RunFolder(self.path / "best")
 
     @property
+    def initial(self) -> "RunFolder":
+        """It holds only the generator that a fine-tuning run began with."""
+        return RunFolder(self.path / "initial")
+
+    @property
     def kernel(self) -> Path:
         return self.path / "kernel.png"
 
     @property
     def report(self) -> Path:
         return self.path / "report.html"
+
+    @property
+    def wandb_record(self) -> Path:
+        return self.path / "wandb.json"
+
+    @property
+    def failure(self) -> Path:
+        return self.path / "failure.txt"
+
+    @property
+    def gradient_errors(self) -> Path:
+        return self.path / "gradient_errors.csv"
+
+    def read_summary(self) -> dict[str, Any]:
+        """Empty if there is none, or it is damaged."""
+        with suppress(OSError, ValueError):
+            if isinstance(summary := json.loads(self.summary.read_bytes()), dict):
+                return summary
+        return {}
+
+    def read_failure(self) -> str:
+        """What ended the run, if an error did."""
+        return self.failure.read_text("utf-8", "replace").strip() if self.failure.exists() else ""
+
+    def read_result(self, *, early_stopping: bool) -> dict[str, Any]:
+        """The summary that stands for the run. One with `patience` ends past its best on purpose."""
+        return (early_stopping and self.best.read_summary()) or self.read_summary()
 
     def weights(self, network: str) -> Path:
         return self.path / f"{network}.safetensors"
@@ -90,8 +123,10 @@ class RunFolder:
                 f"{self.path} already holds a run, and runs are never overwritten. "
                 f"Choose another run_dir, or continue it with resume={self.path}."
             )
+        # Hydra's log, if the user turns that on, is there before we are.
         if self.path.exists() and (
-            not self.path.is_dir() or any(not entry.name.startswith(".") for entry in self.path.iterdir())
+            not self.path.is_dir()
+            or any(not each.name.startswith(".") and each.name != "train.log" for each in self.path.iterdir())
         ):
             raise Refusal(f"{self.path} exists and is not an empty folder. Choose another run_dir.")
 
@@ -106,8 +141,14 @@ class RunFolder:
         raise AssertionError("unreachable")
 
     def copy_from(self, other: "RunFolder") -> None:
-        """Take the metrics and best weights of `other`. Its wandb run stays its own."""
-        for source in (other.metrics, *other.best.path.glob("*.safetensors"), other.best.summary):
+        """Take the metrics, and the best and initial weights, of `other`. Its wandb run stays its own."""
+        for source in (
+            other.metrics,
+            other.gradient_errors,
+            *other.best.path.glob("*.safetensors"),
+            other.best.summary,
+            other.initial.weights("generator"),
+        ):
             if source.exists():
                 target = self.path / source.relative_to(other.path)
                 RunFolder(target.parent).make()
@@ -116,8 +157,10 @@ class RunFolder:
 
     def discard(self) -> None:
         """Remove what a new run wrote before its first step, so that the name can be used again."""
-        shutil.rmtree(self.path / "wandb", ignore_errors=True)
-        for path in (self.config, self.metrics, self.path / _LOCK):
+        for folder in (self.path / "wandb", self.best.path, self.initial.path):
+            shutil.rmtree(folder, ignore_errors=True)
+        written = self.metrics, self.gradient_errors, self.wandb_record, self.report, self.kernel
+        for path in (*written, self.config, self.path / _LOCK):
             path.unlink(missing_ok=True)
         with suppress(OSError):
             self.path.rmdir()
@@ -138,35 +181,3 @@ class RunFolder:
             yield
         finally:
             lock.release()
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        kept = " Its earlier version is whole." if path.is_file() else ""
-        raise Refusal(f"{path} cannot be written: {error.strerror}.{kept}") from error
-
-
-@contextmanager
-def replacing(path: Path, keep_as: Path | None = None) -> Iterator[BinaryIO]:
-    """Write beside `path`, and take its place only when whole. The file that was there becomes `keep_as`."""
-    # Not named after the target, whose own name may be as long as names can be.
-    partial = path.with_name(f".{zlib.crc32(os.fsencode(path.name)):08x}.partial")
-    try:
-        with writing(path):
-            with partial.open("wb") as file:
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            if keep_as is not None and path.exists():
-                keep_as.unlink(missing_ok=True)
-                try:
-                    keep_as.hardlink_to(path)  # So that `path` exists at every moment.
-                except OSError:
-                    path.replace(keep_as)
-            partial.replace(path)
-    finally:
-        with suppress(OSError):
-            partial.unlink()

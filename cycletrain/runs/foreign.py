@@ -1,8 +1,7 @@
 """Weights files that other trainers wrote, recognised by spandrel."""
 
 import json
-import pickle
-import warnings
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +9,11 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from cycletrain.config.keys import Config
 from cycletrain.errors import Refusal, first_line
 from cycletrain.images.pixels import CHANNELS, Color
 from cycletrain.networks.spandrel import architectures, import_spandrel
-from cycletrain.runs.keys import Config
+from cycletrain.runs.loading import TorchScript, load_plain
 
 
 def describe_foreign(path: Path, *, trust: bool) -> tuple[Config, int, Color, dict[str, Tensor]]:
@@ -50,16 +50,8 @@ def _load(path: Path, trust: bool) -> Any:
     """Not by spandrel's own loader, which unpickles more than tensors and runs TorchScript unasked."""
     if path.suffix.lower() == ".safetensors":
         return safetensors.torch.load_file(path)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            return torch.load(path, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
-        raise Refusal(
-            f"{path} is damaged, or holds objects other than tensors and plain values. It was not loaded."
-        ) from error
-    except Exception as error:
-        if "TorchScript" not in str(error):
-            raise Refusal(f"{path} is damaged, or is not a weights file.") from error
+    with suppress(TorchScript):
+        return load_plain(path, "a weights file")
     if not trust:
         raise Refusal(
             f"{path} is TorchScript, and loading it runs its code. If you trust the file, add --trust."

@@ -3,11 +3,9 @@
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Final
 
+from cycletrain.config.settings import FORMAT_VERSION
 from cycletrain.errors import Refusal
-
-FORMAT_VERSION: Final = 1
 
 
 class NotOurs(Refusal):

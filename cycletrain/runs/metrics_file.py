@@ -3,9 +3,25 @@
 import csv
 import io
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
+from typing import TypeAlias
 
-from cycletrain.runs.folder import replacing, writing
+from cycletrain.files import replacing, writing
+
+Row: TypeAlias = Mapping[str, float]
+
+
+def read_rows(path: Path) -> dict[int, dict[str, float]]:
+    """By step. A live run's last line may be half written, and is left out."""
+    text = path.read_text(encoding="utf-8-sig", errors="replace") if path.exists() else ""
+    rows: dict[int, dict[str, float]] = {}
+    for row in csv.DictReader(text[: text.rfind("\n") + 1].splitlines()):
+        for name, cell in row.items():
+            if cell and name != "step":
+                with suppress(ValueError, TypeError, KeyError):
+                    rows.setdefault(int(row["step"]), {})[name] = float(cell)
+    return rows
 
 
 class MetricsFile:

@@ -1,6 +1,8 @@
 """Saved networks: safetensors files, and finding them behind whatever a user gives as MODEL."""
 
 import json
+import logging
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import get_args
@@ -10,31 +12,36 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from cycletrain.errors import Refusal
+from cycletrain.config.keys import Config
+from cycletrain.config.settings import FORMAT_VERSION, OWN_KEYS
+from cycletrain.config.targets import build, require_trust
+from cycletrain.errors import Refusal, printable
+from cycletrain.files import replacing
 from cycletrain.images.pixels import Color
 from cycletrain.runs.checkpoint import RECORD_KEY, is_our_checkpoint, read_checkpoint
-from cycletrain.runs.folder import RunFolder, replacing
+from cycletrain.runs.folder import RunFolder
 from cycletrain.runs.foreign import describe_foreign
-from cycletrain.runs.formats import FORMAT_VERSION, NotOurs, require_known_format
-from cycletrain.runs.keys import Config
-from cycletrain.runs.targets import build, require_trust
+from cycletrain.runs.formats import NotOurs, require_known_format
 
-ROLES = ("generator", "degenerator", "noise", "critic")
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class SavedNetwork:
     path: Path
     role: str
+    """The network's name in its run."""
     node: Config
     """What Hydra's `instantiate` builds it from."""
     scale: int
     color: Color
     state: dict[str, Tensor]
+    bug: str | None = None
+    """The entry of the catalogue that it was trained with."""
 
     def __post_init__(self) -> None:
         named = isinstance(self.node, dict) and isinstance(self.node.get("_target_"), str)
-        if not named or self.role not in ROLES or self.scale < 1 or self.color not in get_args(Color):
+        if not named or not self.role.isidentifier() or self.scale < 1 or self.color not in get_args(Color):
             raise ValueError("not a description of a network")
 
     def write(self) -> None:
@@ -48,6 +55,7 @@ class SavedNetwork:
             "network": json.dumps(self.node),
             "scale": str(self.scale),
             "color": self.color,
+            **({"bug": self.bug} if self.bug else {}),
         }
         # Copies, because safetensors takes neither tied nor channels-last tensors.
         state = {
@@ -80,10 +88,11 @@ class SavedNetwork:
         network.load_state_dict(self.state)
 
 
-def build_network(node: Config, role: str) -> nn.Module:
-    network = build(node, role)
+def build_network(node: Config, name: str) -> nn.Module:
+    key = name if name in OWN_KEYS else f"networks.{name}"
+    network = build(node, key)
     if not isinstance(network, nn.Module):
-        raise Refusal(f"{role} ({node['_target_']}) must be a torch.nn.Module, not {type(network).__name__}.")
+        raise Refusal(f"{key} ({node['_target_']}) must be a torch.nn.Module, not {type(network).__name__}.")
     return network
 
 
@@ -93,8 +102,8 @@ def read_model(path: Path, *, trust: bool = False) -> dict[str, SavedNetwork]:
         raise Refusal(f"{path} does not exist. A model is a run folder, a .safetensors file or a checkpoint.")
     if not path.is_dir():
         files = [path]
-    elif (folder := RunFolder(path)).weights("generator").exists():
-        files = [folder.weights(role) for role in ROLES if folder.weights(role).exists()]
+    elif names := _saved_names(folder := RunFolder(path)):
+        files = [folder.weights(name) for name in names]
     elif folder.checkpoint.exists():
         files = [folder.checkpoint]
     else:
@@ -109,7 +118,21 @@ def read_model(path: Path, *, trust: bool = False) -> dict[str, SavedNetwork]:
             raise
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise Refusal(f"{file} is damaged: its record of the network is incomplete ({error}).") from error
+    for bug in {network.bug for network in saved if network.bug}:
+        logger.warning(
+            "%s was trained with bug=%s, so its gradients were wrong on purpose.", path, printable(str(bug))
+        )
     return {network.role: network for network in saved}
+
+
+def _saved_names(folder: RunFolder) -> list[str]:
+    """A run's weights are named after their networks. Other files, such as exports, may lie beside them."""
+    names = [name for name in OWN_KEYS if folder.weights(name).exists()]
+    for path in sorted(folder.path.glob("*.safetensors")):
+        with suppress(safetensors.SafetensorError), safetensors.safe_open(path, framework="pt") as file:
+            if path.stem not in names and (file.metadata() or {}).get("role") == path.stem:
+                names.append(path.stem)
+    return names
 
 
 def _from_file(path: Path, trust: bool) -> list[SavedNetwork]:
@@ -131,19 +154,23 @@ def _from_safetensors(path: Path) -> SavedNetwork:
         raise Refusal(f"{path} is damaged, or is not a safetensors file: {error}.") from error
     require_known_format(metadata.get("format_version"), path)
     node = json.loads(metadata["network"])
-    return SavedNetwork(path, metadata["role"], node, int(metadata["scale"]), metadata["color"], state)
+    scale = int(metadata["scale"])
+    return SavedNetwork(path, metadata["role"], node, scale, metadata["color"], state, metadata.get("bug"))
 
 
 def _from_checkpoint(path: Path) -> list[SavedNetwork]:
     checkpoint = read_checkpoint(path)
     config, saved = checkpoint[RECORD_KEY]["config"], []
-    for role in ROLES:
-        prefix = "average.network." if role == "generator" and config["ema_decay"] else f"{role}."
+    for name, node in ({key: config.get(key) for key in OWN_KEYS} | config.get("networks", {})).items():
+        average = "average.network." if name == "generator" else f"_averages.{name}.network."
+        prefix = average if any(key.startswith(average) for key in checkpoint["state_dict"]) else f"{name}."
         state = {
             key.removeprefix(prefix): value
             for key, value in checkpoint["state_dict"].items()
             if key.startswith(prefix)
         }
         if state:
-            saved.append(SavedNetwork(path, role, config[role], config["scale"], config["color"], state))
+            saved.append(
+                SavedNetwork(path, name, node, config["scale"], config["color"], state, config.get("bug"))
+            )
     return saved

@@ -1,0 +1,64 @@
+"""What the recipes with a critic share: its loss, and its verdict on their images."""
+
+import torch
+from torch import Tensor
+
+from cycletrain.recipes.base.recipe import Recipe
+
+CRITIC_PAIRS = ("scores", "slope_at_real", "slope_between")
+
+
+def critic_loss(recipe: Recipe, fake: Tensor, real: Tensor) -> Tensor:
+    fake = fake.detach()
+    scores = recipe.critic(fake), recipe.critic(real)
+    slopes = {}
+    if recipe.terms_of("critic", "slope_at_real"):
+        slopes["slope_at_real"] = (_slope(recipe, real),)
+    if recipe.terms_of("critic", "slope_between"):
+        share = recipe.draws(real).uniform("between", 1, 1, 1)
+        slopes["slope_between"] = (_slope(recipe, real + share * (fake - real)),)
+    return critic_loss_of_scores(recipe, scores, **slopes)
+
+
+def critic_loss_of_scores(recipe: Recipe, scores: tuple[Tensor, Tensor], **slopes: tuple[Tensor]) -> Tensor:
+    _log_scores(recipe, *scores)
+    return recipe.total("critic", scores=scores, **slopes)
+
+
+def verdict(recipe: Recipe, network: str, fake: Tensor, real: Tensor) -> tuple[Tensor, ...]:
+    """The `scores` for the terms of `network`, without a forward pass that none of them would read."""
+    terms = recipe.terms_of(network, "scores")
+    if not terms:
+        return ()
+    if not any(getattr(term.loss, "relativistic", True) for term in terms):
+        return (recipe.critic(fake),)
+    with torch.no_grad():
+        real_scores = recipe.critic(real)
+    return recipe.critic(fake), real_scores
+
+
+def _slope(recipe: Recipe, images: Tensor) -> Tensor:
+    """The gradient of each image's mean score in its pixels, with a graph of its own.
+
+    It is taken in fp32 and without the loss scale. In fp16 it underflows, and scaling it only moves the
+    underflow to the second backward.
+    """
+    images = images.detach().to(torch.promote_types(images.dtype, torch.float32)).requires_grad_()
+    with torch.autocast(images.device.type, enabled=False):
+        scores = recipe.critic(images).reshape(len(images), -1)
+        return torch.autograd.grad(scores.mean(1).sum(), images, create_graph=True)[0]
+
+
+@torch.no_grad()
+def _log_scores(recipe: Recipe, fake: Tensor, real: Tensor) -> None:
+    fake, real = fake.float(), real.float()
+    # Judged at the midpoint, because some objectives leave the scores' offset free.
+    middle = (fake.mean() + real.mean()) / 2
+    recipe.tally.add(
+        {
+            "critic/real_score": real.mean(),
+            "critic/fake_score": fake.mean(),
+            "critic/accuracy": 0.5 + ((real > middle).float().mean() - (fake > middle).float().mean()) / 2,
+            "critic/spread": torch.cat([fake, real]).std(),
+        }
+    )

@@ -1,0 +1,90 @@
+"""What a recipe is given for each of its networks."""
+
+import inspect
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torchmetrics import Metric
+
+from cycletrain.errors import Refusal
+
+
+class Term(nn.Module):
+    """One weighted loss. `of` names the pair of images, among those the recipe offers, that it compares."""
+
+    def __init__(
+        self,
+        name: str,
+        loss: Callable[..., Tensor],
+        weight: float,
+        of: str,
+        every: int = 1,
+        share: float | None = None,
+    ) -> None:
+        """With a `share`, the network's `Shares` multiplies the weight."""
+        super().__init__()
+        self.share = share
+        self.name, self.loss, self.weight, self.of, self.every = name, loss, weight, of, every
+        self._least, self._most = _inputs_of(loss)
+
+    def is_due(self, step: int) -> bool:
+        """A lazy term is computed at one step in `every`, where it counts `every` times."""
+        return step % self.every == 0
+
+    def forward(self, *images: Tensor) -> Tensor:
+        """The unweighted value. Other libraries' losses are unsafe in half precision, so all get fp32."""
+        # A loss of one input, such as total variation, is of the prediction.
+        images = images[:1] if self._most == 1 else images
+        if not self._least <= len(images) <= self._most:
+            raise Refusal(
+                f"The loss term {self.name!r} takes {self._least} inputs, but its pair {self.of!r} "
+                f"has {len(images)}."
+            )
+        with torch.autocast(images[0].device.type, enabled=False):
+            value = self.loss(*map(_widened, images))
+        if not isinstance(value, Tensor) or value.numel() != 1:
+            found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
+            raise Refusal(f"The loss term {self.name!r} must return a scalar tensor, but returned {found}.")
+        return value.reshape(())
+
+
+@dataclass(frozen=True)
+class Optimization:
+    make_optimizer: Callable[[Iterable[nn.Parameter]], Optimizer]
+    learning_rate: Callable[[int], float]
+    """For the batch that follows this many finished ones."""
+    ema_decay: float | None
+
+
+@dataclass(frozen=True)
+class NetworkSetup:
+    network: nn.Module
+    terms: list[Term]
+    optimization: Optimization | None
+    """None if the network is frozen."""
+
+
+def _widened(values: Tensor) -> Tensor:
+    """Class labels stay whole numbers."""
+    return values.float() if values.dtype in (torch.float16, torch.bfloat16) else values
+
+
+def _inputs_of(loss: Callable[..., Tensor]) -> tuple[int, float]:
+    """How many tensors it takes at least, and at most. An option such as `power=1` is none."""
+    function = (
+        loss.update if isinstance(loss, Metric) else loss.forward if isinstance(loss, nn.Module) else loss
+    )
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:  # Some of PyTorch's own functions have no signature.
+        return 0, float("inf")
+    positional = [
+        each for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)
+    ]
+    least = sum(each.default is each.empty for each in positional)
+    if any(each.kind is each.VAR_POSITIONAL for each in parameters):
+        return least, float("inf")
+    return least, least + sum(each.default is None for each in positional)

@@ -1,0 +1,138 @@
+"""A recipe's Updater. It passes over frozen networks, and also serves loops in Lightning's own words."""
+
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.amp import GradScaler
+from torch.optim import Optimizer
+
+from cycletrain.distributed.averaging import average_gradients
+from cycletrain.engine import internals
+from cycletrain.engine.gradients import separately
+from cycletrain.engine.meter import GradientMeter
+from cycletrain.engine.updater import StepReport, Updater, update_scale, without_autocast
+from cycletrain.errors import Refusal
+
+
+class RecipeUpdater(Updater):
+    def __init__(
+        self,
+        optimizers: Mapping[str, Optimizer],
+        frozen: Collection[str],
+        after_step: Callable[[StepReport], None],
+        *,
+        scaler: GradScaler | None,
+        max_norm: float | None,
+    ) -> None:
+        super().__init__(optimizers, scaler=scaler, max_norm=max_norm)
+        self._frozen, self._after_step = frozen, after_step
+        self._passed_over = self._scaled_by_hand = False
+        self.meter: GradientMeter | None = None
+        self.call_hook: Callable[..., None] = lambda name, *arguments: None
+        """Calls one of Lightning's hooks, if anyone listens."""
+        self.used = self.by_hand = False
+        """Whether any loss has been differentiated, and whether an optimiser was ever stepped directly."""
+        self.in_parts = False
+        """Whether a batch was ever split. It is kept here, because a trial restores a module's attributes."""
+
+    @property
+    def pending_scaled(self) -> bool:
+        return bool(self._pending) and self._scaler is not None
+
+    def backward(self, loss: Tensor, *owners: str, retain_graph: bool = False) -> None:
+        learning = [owner for owner in owners if not (isinstance(owner, str) and owner in self._frozen)]
+        self.used = True
+        if owners and not learning:
+            self._passed_over = True
+            return
+        if self.meter is not None:
+            self.meter.measure(loss, learning, retain_graph)
+            if self.meter.alone:
+                return
+        self.call_hook("on_before_backward", loss)
+        super().backward(loss, *learning, retain_graph=retain_graph)
+        self.call_hook("on_after_backward")
+
+    def step(self) -> StepReport:
+        if self.meter is not None:
+            self.meter.report()
+        passed_over, self._passed_over = self._passed_over, False
+        if self.meter is not None and self.meter.alone:
+            nothing = {owner: self._parameters(owner)[0].new_zeros(()) for owner in self._optimizers}
+            return StepReport(torch.zeros((), dtype=torch.bool), nothing)
+        if passed_over and not self._pending:
+            return StepReport(torch.ones((), dtype=torch.bool), {})
+        return super().step()
+
+    def backward_to_all(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        """As `loss.backward()`, under the loss scale. It leaves true gradients, which may then be clipped."""
+        self._refuse_shares()
+        if self._frozen and not loss.requires_grad:
+            return
+        parameters = [parameter for owner in self._optimizers for parameter in self._parameters(owner)]
+        self.call_hook("on_before_backward", loss)
+        with without_autocast(loss), separately(parameters):
+            self._scale(loss).backward(*args, **kwargs)
+            grads = [parameter.grad for parameter in parameters if parameter.grad is not None]
+            if self._scaler is not None and grads:
+                self._scaled_by_hand = True
+                with torch.no_grad():
+                    internals.foreach_mul_(grads, internals.loss_scale(self._scaler).reciprocal())
+        with torch.no_grad():
+            average_gradients(parameters)
+        self.call_hook("on_after_backward")
+
+    def step_alone(self, owner: str) -> None:
+        """Move one network, if its own gradients are finite. The loss scale waits for `end_batch`."""
+        self._refuse_shares()
+        self.used = self.by_hand = True
+        if self.pending_scaled:
+            raise RuntimeError(
+                "After updater.backward, gradients are scaled, and only updater.step() may apply them."
+            )
+        if owner not in self._frozen:
+            self._pending.clear()
+            self._pending.add(owner)
+            self._step(None)
+
+    def end_batch(self, overflowed: Tensor) -> None:
+        if self._scaled_by_hand and self._scaler is not None:
+            # A scaler learns of an overflow only by unscaling an optimiser's gradients.
+            witness = torch.zeros((), device=overflowed.device, requires_grad=True)
+            witness.grad = torch.where(overflowed, torch.inf, 0.0)
+            self._scaler.unscale_(torch.optim.SGD([witness]))
+            update_scale(self._scaler)
+        self._scaled_by_hand = False
+
+    def _refuse_shares(self) -> None:
+        if self.meter is not None and self.meter.alone:
+            raise Refusal(
+                "A loss term has a share, which needs a step that is written with self.updater.backward and "
+                "self.updater.step. This one uses manual_backward or self.optimizers()."
+            )
+
+    def _before_moving(self, optimizers: list[Optimizer]) -> None:
+        for optimizer in optimizers:
+            self.call_hook("on_before_optimizer_step", optimizer)
+
+    def _after_moving(self, optimizers: list[Optimizer], report: StepReport) -> None:
+        for optimizer in optimizers:
+            self.call_hook("on_before_zero_grad", optimizer)
+        self._after_step(report)
+
+
+class SteppedByHand:
+    """What `self.optimizers()` gives. Lightning's own would count a step and update the scale for each."""
+
+    def __init__(self, updater: RecipeUpdater, owner: str, optimizer: Optimizer) -> None:
+        self._updater, self._owner, self.optimizer = updater, owner, optimizer
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        result = None if closure is None else closure()
+        self._updater.step_alone(self._owner)
+        return result
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.optimizer, name)

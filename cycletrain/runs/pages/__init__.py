@@ -1,1 +1,0 @@
-"""The self-contained HTML pages: a run's report, and the comparison of several."""
