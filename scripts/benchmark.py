@@ -7,6 +7,7 @@ drifts. docs/speed.md describes the contenders, and has the results.
 
 import argparse
 import importlib.util
+import json
 import math
 import multiprocessing
 import os
@@ -14,7 +15,8 @@ import platform
 import re
 import statistics
 import sys
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -25,10 +27,13 @@ _MATCHES = {
     "cycle": ("cycle", "port", "floor"),
     "supervised": ("supervised", "basicsr"),
     "doctor": ("port", "watched"),
+    "own": ("cycle", "accelerate", "sharing"),
 }
 _NAMES = {
     "cycle": "cycletrain `cycle`",
     "port": "Plain port",
+    "sharing": "Plain port that shares its forward",
+    "accelerate": "An Updater loop under `accelerate`",
     "floor": "Convolutions alone",
     "supervised": "cycletrain `supervised`",
     "basicsr": "BasicSR",
@@ -60,7 +65,12 @@ def match(jobs: list[Job], rounds: int, seconds: float) -> dict[str, Result]:
             processes[-1].start()
             theirs.close()
             results[job.contender] = Result(ours)
-            steps[job.contender] = math.ceil(seconds / ours.recv())
+        # They load their libraries together, and warm up alone, because cuDNN chooses by timing.
+        for result in results.values():
+            result.connection.recv()
+        for name, result in results.items():
+            result.connection.send("go")
+            steps[name] = math.ceil(seconds / result.connection.recv())
         for _ in range(rounds):
             for name, result in results.items():
                 result.seconds.append(result.run(steps[name]))
@@ -74,19 +84,39 @@ def match(jobs: list[Job], rounds: int, seconds: float) -> dict[str, Result]:
     return results
 
 
-def rows(generator: str, results: dict[str, Result]) -> list[str]:
+@dataclass(frozen=True)
+class Row:
+    generator: str
+    contender: str
+    milliseconds: float
+    megabytes: float
+    path: str
+    ratio: float
+    """The median of its time over the first contender's. For the floor, the other way round."""
+    lowest: float
+    highest: float
+
+    def line(self, first: bool) -> str:
+        floor, spread = (
+            self.contender == "floor",
+            f"{self.ratio:.2f}x ({self.lowest:.2f} to {self.highest:.2f})",
+        )
+        verdict = self.path if first else f"{'we take' if floor else 'takes'} {spread}"
+        memory = "" if floor else f"{self.megabytes:,.0f}"
+        cells = self.generator, _NAMES[self.contender], f"{self.milliseconds:,.2f}", memory, verdict
+        return f"| {' | '.join(cells)} |"
+
+
+def rows(generator: str, results: dict[str, Result]) -> Iterator[Row]:
     ours = next(iter(results.values()))
-    lines = []
     for name, result in results.items():
         ratios = [theirs / own for theirs, own in zip(result.seconds, ours.seconds, strict=True)]
         if name == "floor":
             ratios = [1 / ratio for ratio in ratios]
-        spread = f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
-        verdict = ours.path if result is ours else f"{'we take' if name == 'floor' else 'takes'} {spread}"
-        memory = "" if name == "floor" else f"{result.megabytes:,.0f}"
-        milliseconds = 1e3 * statistics.median(result.seconds)
-        lines.append(f"| {generator} | {_NAMES[name]} | {milliseconds:,.2f} | {memory} | {verdict} |")
-    return lines
+        spread = statistics.median(ratios), min(ratios), max(ratios)
+        yield Row(
+            generator, name, 1e3 * statistics.median(result.seconds), result.megabytes, result.path, *spread
+        )
 
 
 def hardware() -> str:
@@ -107,6 +137,9 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5, help="turns that each contender takes")
     parser.add_argument("--seconds", type=float, default=2.0, help="the least length of a turn")
     parser.add_argument("--batch-size", type=int, default=16)
+    parser.add_argument("--patch-size", type=int, help="in place of each generator's own")
+    parser.add_argument("--contenders", nargs="+", choices=list(_NAMES), default=list(_NAMES))
+    parser.add_argument("--json", metavar="FILE", type=Path, help="write the rows there too")
     arguments = parser.parse_args()
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
 
@@ -115,12 +148,17 @@ def main() -> None:
         print("BasicSR is not installed, so it is left out. Install '.[benchmark]'.", file=sys.stderr)
     print(f"{hardware()}, torch {torch.__version__}, x4, batch {arguments.batch_size}\n")
     print("| Generator | Step | ms | Peak MB | Ratio: median (range) |\n|---|---|--:|--:|---|", flush=True)
+    found: list[Row] = []
     for generator in arguments.generators:
-        compiled = generator not in arguments.uncompiled
+        sizes = arguments.batch_size, generator not in arguments.uncompiled, arguments.patch_size
         for chosen in arguments.matches:
-            names = [name for name in _MATCHES[chosen] if name not in missing]
-            jobs = [Job(name, generator, arguments.batch_size, compiled) for name in names]
-            print(*rows(generator, match(jobs, arguments.rounds, arguments.seconds)), sep="\n", flush=True)
+            names = [name for name in _MATCHES[chosen] if name in set(arguments.contenders) - missing]
+            jobs = [Job(name, generator, *sizes) for name in names]
+            for row in rows(generator, match(jobs, arguments.rounds, arguments.seconds)) if jobs else ():
+                print(row.line(row.contender == names[0]), flush=True)
+                found.append(row)
+    if arguments.json:
+        arguments.json.write_text(json.dumps([asdict(row) for row in found], indent=2))
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -21,24 +21,25 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from cycletrain import Doctor
+from cycletrain import Doctor, Updater, accelerate
 from cycletrain.cli.main import main as cycletrain
 from cycletrain.data.augment import bicubic_variants
 from cycletrain.data.demo import TRAINING, demo_pairs
 from cycletrain.data.patches import PatchSampler
 from cycletrain.data.pool import pool_in_memory
-from cycletrain.engine.capture import CudaGraphs
-from cycletrain.evaluation.protocol import best_device
+from cycletrain.engine.device import best_device
+from cycletrain.engine.fast.allocator import reusing_memory
+from cycletrain.engine.fast.capture import CudaGraphs
 from cycletrain.images.pixels import CHANNELS, Color
+from cycletrain.losses import L1, Charbonnier, SSIMLoss
 from cycletrain.networks import EDSR, RRDB, Compact, ConvDegenerator
 from cycletrain.recipes import Cycle, Pair, Supervised
-from cycletrain.runs.allocator import reusing_memory
 
 DEVICE = best_device()
 GPU = DEVICE.type == "cuda"
 SCALE = 4
-# Past the capture on a GPU. On a CPU, past the making of the optimisers' state.
-WARM_UP_STEPS = 12 if GPU else 2
+# Past the capture on a GPU. On a CPU, past the compiling.
+WARM_UP_STEPS = 12 if GPU else 3
 
 Step = Callable[[], object]
 
@@ -74,23 +75,27 @@ class Job:
     generator: str
     batch_size: int
     compiled: bool
+    patch_size: int | None = None
 
     @property
     def workload(self) -> Workload:
-        return WORKLOADS[self.generator]
+        workload = WORKLOADS[self.generator]
+        return replace(workload, patch_size=self.patch_size or workload.patch_size)
 
 
 def serve(job: Job, connection: Connection) -> None:
     warnings.simplefilter("ignore")
     torch.backends.cudnn.benchmark = True
     # Libraries are loaded before memory is counted, the same ones for everyone.
-    for name in ("cycletrain.runs.train", "torch._inductor.compile_fx"):
+    for name in ("cycletrain.training.train", "torch._inductor.compile_fx"):
         importlib.import_module(name)
     if job.contender == "basicsr":
         _import_basicsr()
     turns = _turns(connection, job)
-    next(turns)
     with contextlib.suppress(EOFError):
+        connection.send("ready")
+        connection.recv()
+        next(turns)
         if job.contender in ("cycle", "supervised"):
             _train(job, turns)
         with contextlib.ExitStack() as setting:
@@ -98,7 +103,8 @@ def serve(job: Job, connection: Connection) -> None:
                 setting.enter_context(reusing_memory())
             elif job.contender == "watched":
                 setting.enter_context(Doctor(steps=10**9, quiet=True))
-            step = {"port": _port, "watched": _port, "floor": _floor, "basicsr": _basicsr}[job.contender](job)
+            makers = {"floor": _floor, "basicsr": _basicsr, "accelerate": _accelerated}
+            step = makers.get(job.contender, _port)(job)
             while True:
                 step()
                 next(turns)
@@ -146,7 +152,7 @@ def _train(job: Job, turns: Iterator[None]) -> None:
 
     def after_batch(*_: Any) -> None:
         global _path
-        if not _path or GPU:
+        if _path in ("", "not compiled") or GPU:
             _path = ", ".join(re.findall(r"The step is (compiled|a CUDA graph)", said.getvalue()[:5000]))
         _path = _path or "not compiled"
         next(turns)
@@ -217,7 +223,37 @@ def _cycle_loop(job: Job, generator: nn.Module, degenerator: nn.Module, *, repea
 
 
 def _port(job: Job) -> Step:
-    return _cycle_loop(job, *_plain_networks(job), repeat_forward=True)
+    return _cycle_loop(job, *_plain_networks(job), repeat_forward=job.contender != "sharing")
+
+
+def _accelerated(job: Job) -> Step:
+    """The `cycle` loop as a user would write it with the public API, on the recipe's networks."""
+    degenerator = ConvDegenerator(CHANNELS[job.workload.color], SCALE, **job.workload.degenerator)
+    networks = nn.ModuleDict({"generator": job.workload.generator(), "degenerator": degenerator})
+    networks.to(DEVICE, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    updater = Updater(
+        {name: torch.optim.Adam(each.parameters(), 2e-4, fused=True) for name, each in networks.items()},
+        scaler=torch.amp.GradScaler(DEVICE.type, enabled=GPU),
+        max_norm=0.1,
+    )
+    charbonnier, dssim, l1, batches = Charbonnier(), SSIMLoss(), L1(), _batches(job)
+
+    def own_terms(*pair: Tensor) -> Tensor:
+        return 0.1 * charbonnier(*pair) + 0.9 * dssim(*pair) + 0.5 * l1(*pair)
+
+    def step(lr: Tensor, hr: Tensor) -> tuple[Tensor, Tensor]:
+        with torch.autocast(DEVICE.type, torch.float16, enabled=GPU):
+            down = degenerator(hr)
+            up = networks["generator"](down)
+            first = own_terms(down, lr) + l1(up, hr)
+            updater.backward(first, "degenerator", retain_graph=True)
+            second = own_terms(up, hr) + l1(degenerator(up), lr)
+            updater.backward(second, "generator")
+        updater.step()
+        return first, second
+
+    fast = accelerate(step, updater, compile=job.compiled)
+    return lambda: fast(*next(batches))
 
 
 class _Convolutions(TorchDispatchMode):
@@ -254,7 +290,11 @@ def _floor(job: Job) -> Step:
         for function, arguments in seen.calls:
             function(*arguments)
 
-    return CudaGraphs()(step) if GPU else step
+    if not GPU:
+        return step
+    graphs = CudaGraphs({})
+    graphs.warm_up(step, sealed=True)
+    return graphs.record(step, sealed=True)
 
 
 def _import_basicsr() -> Any:

@@ -26,7 +26,7 @@ from PIL import Image
 
 from cycletrain.cli.main import main as cycletrain
 from cycletrain.data.patches import PatchSampler
-from cycletrain.recipes.stepper import Stepper
+from cycletrain.training.step.stepper import Stepper
 
 FOLDERS = {"800 small": (800, 480, 360), "8,000 small": (8000, 480, 360), "800 2K": (800, 2040, 1356)}
 ROUND = 25
@@ -90,7 +90,7 @@ def mapped_over_memory(folder: Path, words: list[str], on_disk: bool) -> float:
             self.current = self.both[step // ROUND % 2].current
             self.both[step // ROUND % 2].seek(step)
 
-    with patch("cycletrain.runs.samplers.PatchSampler", TakingTurns):
+    with patch("cycletrain.training.build.samplers.PatchSampler", TakingTurns):
         train_here(folder, *words, f"steps={16 * ROUND + 1}", "gradients_every=null")
     rounds = np.diff(times[::ROUND])
     return float(np.median(rounds[0::2] / rounds[1::2]))
@@ -110,6 +110,7 @@ def data(work: Path) -> None:
             f"data.hr={folder / 'hr'}",
             f"data.cache_dir={folder / 'cache'}",
             "data.memory_gb=0",
+            "data.rules=1",  # Or the copies of the held-out images would be left out.
             "color=rgb",
         ]
         runs = [
@@ -166,7 +167,7 @@ def upscale(work: Path) -> None:
 
 
 def measuring(work: Path) -> None:
-    print("| Recipe | compile | A measuring costs this many steps | Share of a run, at 500 |")
+    print("| Recipe | compile | A measurement costs this many steps | Share of a run, at 500 |")
     call = Stepper.__call__
     for recipe, compiled in [
         ("cycle", True),
@@ -178,7 +179,7 @@ def measuring(work: Path) -> None:
             began = time.perf_counter()
             call(stepper, step)
             if step:
-                times[stepper.measuring.is_due(step)].append(time.perf_counter() - began)
+                times[stepper.gradients.is_due(step)].append(time.perf_counter() - began)
 
         with patch.object(Stepper, "__call__", timed):
             train_here(work, f"recipe={recipe}", f"compile={compiled}", "steps=100", "gradients_every=16")

@@ -21,8 +21,8 @@ from compare_recipes_cameras import CAMERAS, photograph
 from compare_recipes_distances import perceptual_distances
 
 from cycletrain.cli.main import main as cycletrain
-from cycletrain.evaluation.protocol import mean_score
-from cycletrain.runs.evaluate import evaluate
+from cycletrain.inference.evaluate import evaluate, means
+from cycletrain.inference.opening import OpenedModel
 
 # Charbonnier alone, which beat the other losses on images held out from T91.
 BEST_LOSS = (
@@ -101,8 +101,6 @@ class Study:
                     self.subset(lr, seed, slice(1, None, 2)),
                 )
                 words = ("recipe=unpaired", f"data.hr={halves[0]}", f"data.lr={halves[1]}")
-                no_critic = "losses.degenerator.adversarial.weight=0"
-                yield row(camera, "`unpaired`, spectra alone", f"{camera}-spectra", *words, no_critic)
                 yield row(camera, "`unpaired`", f"{camera}-unpaired", *words)
 
     def lr(self, images: str, camera: str) -> Path:
@@ -127,9 +125,11 @@ class Study:
             found = {}
             for images in self.tests:
                 hr, lr = self.data / images / "HR", self.lr(images, row.camera) if row.camera else None
-                score = mean_score(evaluate(str(row.run), hr, lr, None, trust=False).values())
-                found[f"{images} PSNR"] = score.psnr
-                others = perceptual_distances(row.run, hr) if table == "adversarial" else {"SSIM": score.ssim}
+                score = means(evaluate(OpenedModel(row.run, None, trust=False), hr, lr))
+                found[f"{images} PSNR"] = score["psnr"]
+                others = (
+                    perceptual_distances(row.run, hr) if table == "adversarial" else {"SSIM": score["ssim"]}
+                )
                 found |= {f"{images} {name}": value for name, value in others.items()}
             saved.write_text(json.dumps(found))
         return json.loads(saved.read_text())

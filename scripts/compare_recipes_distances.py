@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cycletrain.data.folders import read_pairs
-from cycletrain.evaluation.protocol import upscale
+from cycletrain.evaluation.outputs import upscale
 from cycletrain.images.pixels import round_to_8_bits, to_tensor
 from cycletrain.losses import Perceptual
 from cycletrain.runs.weights import read_model

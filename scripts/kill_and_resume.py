@@ -11,6 +11,7 @@ import signal
 import sys
 import tempfile
 import time
+import traceback
 from importlib import import_module
 from pathlib import Path
 
@@ -27,14 +28,15 @@ WORDS = (
 )
 
 
-def start(*words: str) -> int:
+def start(run: Path, *words: str) -> int:
     child = os.fork()
     if child == 0:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
+        os.dup2(os.open(run.with_suffix(".log"), os.O_WRONLY | os.O_CREAT), sys.stderr.fileno())
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
         try:
             os._exit(cycletrain(["train", *words]))
         finally:
+            traceback.print_exc()
             os._exit(1)
     return child
 
@@ -66,7 +68,7 @@ def main() -> int:
     arguments = parser.parse_args()
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Only a CPU repeats itself bit for bit.
     torch.set_num_threads(1)
-    for module in ("cycletrain.runs.train", "cycletrain.cli.hydra_app", "torch._dynamo"):
+    for module in ("cycletrain.training.train", "cycletrain.cli.hydra_app", "torch._dynamo"):
         import_module(module)
     chance, kills, in_a_write, failures = random.Random(arguments.seed), 0, 0, 0
     unbroken: dict[str, tuple[object, float]] = {}
@@ -74,9 +76,9 @@ def main() -> int:
         recipe = arguments.recipes[kills // 2 % len(arguments.recipes)]
         with tempfile.TemporaryDirectory() as temporary:
             run = Path(temporary) / "run"
-            child = start(f"run_dir={run}", f"recipe={recipe}", *WORDS)
+            child = start(run, f"run_dir={run}", f"recipe={recipe}", *WORDS)
             if not wait_for(child, run, "config.yaml"):
-                sys.exit(f"The {recipe} run did not start.")
+                sys.exit(f"The {recipe} run did not start:\n{run.with_suffix('.log').read_text()}")
             began = time.perf_counter()
             if recipe not in unbroken:
                 os.waitpid(child, 0)
@@ -91,7 +93,7 @@ def main() -> int:
                 continue  # It had finished.
             kills, writing = kills + 1, any(run.rglob(".*.partial"))
             in_a_write += writing
-            resumed = os.waitpid(start(f"resume={run}"), 0)[1] == 0 and results(run) == expected
+            resumed = os.waitpid(start(run, f"resume={run}"), 0)[1] == 0 and results(run) == expected
             failures += not resumed
             moment = "in a write" if writing else "between writes"
             print(f"{recipe}, killed {moment}: {'same' if resumed else 'DIFFERENT'}", flush=True)
