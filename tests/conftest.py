@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -5,19 +6,69 @@ import pytest
 import torch
 from hypothesis import settings
 
-from tests.support import SHARED, photo, save_image
+from tests import shortcuts
+from tests.pretend import pretend_gpu
+from tests.support import REAL_GPU, SHARED, save_photos
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
 
 # Two test processes share two cores.
 torch.set_num_threads(1)
+# The libraries' objects are millions, and every full collection would walk them all.
+gc.set_threshold(50_000, 20, 100)
+shortcuts.install()
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--pretend", action="store_true", help="run the gpu tests on the pretend device")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    pretending = config.getoption("--pretend")
     for item in items:
-        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+        if "gpu" in item.fixturenames and (REAL_GPU or pretending):
+            item.add_marker(pytest.mark.gpu)
+        if item.get_closest_marker("gpu") and not REAL_GPU:
+            if pretending and not item.get_closest_marker("speed"):
+                item.fixturenames.insert(0, "pretend")
+            else:
+                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+def pytest_collection_finish():
+    gc.freeze()
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_teardown():
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture
+def pretend(monkeypatch):
+    if REAL_GPU:
+        pytest.skip("the pretend device cannot stand beside a real one")
+    with pretend_gpu() as device:
+        yield device
+        monkeypatch.undo()  # Later, it would put back names that are the pretend device's.
+
+
+@pytest.fixture
+def gpu(request, monkeypatch):
+    """A real GPU if there is one, which is None here, or else the pretend device."""
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    return None if REAL_GPU else request.getfixturevalue("pretend")
+
+
+@pytest.fixture
+def traced_only():
+    """Runs the traced graph as it is, which takes a second where the compiler takes a minute."""
+    with pytest.MonkeyPatch.context() as own:  # The pretend device undoes the shared one early.
+        own.setattr(torch, "compile", lambda graph, **_: graph)
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -55,8 +106,5 @@ def shared() -> Path:
 
 @pytest.fixture(scope="session")
 def photos(tmp_path_factory) -> Path:
-    """Four crops of real photos, one of them grey, with sides that no scale divides evenly. Read only."""
-    folder = tmp_path_factory.mktemp("photos")
-    for name in ("astronaut", "camera", "chelsea", "coffee"):
-        save_image(folder / f"{name}.png", photo(name)[100:201, 150:265])
-    return folder
+    """Read only."""
+    return save_photos(tmp_path_factory.mktemp("photos"))

@@ -10,7 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from cycletrain.recipes import Cycle, Pair, Recipe
+from cycletrain.recipes import Cycle, Pair, Recipe, Supervised
+from cycletrain.runs.metrics_file import read_rows
 
 
 class Tiny(nn.Module):
@@ -114,6 +115,13 @@ class DeclaredAlternating(Alternating):
 class CycleWithAnotherStep(Cycle):
     def training_step(self, batch):
         super().training_step(batch if self.global_step < 6 else Pair(1 - batch.lr, 1 - batch.hr))
+
+
+class StopsAtFive(Supervised):
+    def on_train_batch_start(self, *arguments):
+        super().on_train_batch_start(*arguments)
+        if self.global_step == 4:
+            signal.raise_signal(signal.SIGTERM)
 
 
 class EveryOtherStep(Recipe):
@@ -254,3 +262,35 @@ class KillsChildren(Counting):
                     os.kill(int(status.parent.name), signal.SIGKILL)
                     print("killed a child")
         return loss
+
+
+class Scripted(nn.Module):
+    """A metric that takes the values in the environment's SCRIPT, one for each validation that is logged."""
+
+    def __init__(self, run):
+        super().__init__()
+        self.path = Path(run) / "metrics.csv"
+
+    def forward(self, prediction, target):
+        done = sum("val/psnr" in row for row in read_rows(self.path).values())
+        return float(os.environ["SCRIPT"].split()[done])
+
+
+class Fate(nn.Module):
+    """L1, unless it is to crash, to be NaN, or to kill the process at its third call while KILL is set."""
+
+    def __init__(self, fate):
+        super().__init__()
+        self.fate, self.calls = fate, 0
+
+    def forward(self, prediction, target):
+        self.calls += 1
+        if self.fate == "crash":
+            raise ZeroDivisionError("the user's own")
+        if self.fate == "kill" and self.calls == 3 and os.environ.get("KILL"):
+            os.killpg(0, signal.SIGKILL)
+        return F.l1_loss(prediction, target) * (torch.nan if self.fate == "diverge" else 1)
+
+
+def threads(prediction, target):
+    return torch.get_num_threads()

@@ -12,17 +12,22 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
 import skimage.data
 import torch
+import yaml
 from PIL import Image
 from safetensors.torch import load_file
 
 from cycletrain.cli.main import main
+from tests.processes import Forked
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
 COMMAND = [sys.executable, "-m", "cycletrain"]
+REAL_GPU = torch.cuda.is_available()
 TINY = ("batch_size=4", "patch_size=12", "data.zooms=[1]", "wandb.mode=disabled")
+NARROW = ("generator.width=8", "generator.depth=1")
 
 
 def photo(name):
@@ -38,6 +43,13 @@ def photo_tensor(name="astronaut", side=48, dtype=torch.float32):
 def save_image(path, pixels):
     path.parent.mkdir(parents=True, exist_ok=True)
     Image.fromarray(pixels.squeeze(-1) if pixels.shape[2:] == (1,) else pixels).save(path)
+
+
+def save_photos(folder):
+    """Four crops of real photos, one of them grey, with sides that no scale divides evenly."""
+    for name in ("astronaut", "camera", "chelsea", "coffee"):
+        save_image(folder / f"{name}.png", photo(name)[100:201, 150:265])
+    return folder
 
 
 @dataclass
@@ -69,6 +81,7 @@ def refusal(*words):
     assert outcome.status == 2, outcome
     assert outcome.err.count("error: ") == 1
     assert "Traceback" not in outcome.err
+    assert "Error executing job" not in outcome.err
     return outcome.err.partition("error: ")[2]
 
 
@@ -79,19 +92,21 @@ def tiny(folder, photos, *overrides):
 
 def needed_folders(words, photos):
     """What a recipe among the words needs besides `data.hr`."""
-    keys = {"recipe=few_pairs": "data.extra_hr", "recipe=unpaired": "data.lr"}
+    keys = {"recipe=few_pairs": "data.extra_hr", "recipe=unpaired": "data.lr", "recipe=cyclegan": "data.lr"}
     return [f"{keys[word]}={photos}" for word in words if word in keys]
 
 
-def launch(*words, command=COMMAND, **variables):
-    """Start a real process, in a process group of its own."""
-    options = {
-        "stdout": subprocess.PIPE,
-        "stderr": subprocess.STDOUT,
-        "text": True,
-        "start_new_session": True,
-    }
-    return subprocess.Popen([*command, *map(str, words)], cwd=ROOT, env=os.environ | variables, **options)
+def launch(*words, command=COMMAND, cwd=ROOT, cold=False, **variables):
+    """Start a real process, in a process group of its own, and without this one's wandb service.
+
+    Unless it is `cold`, it has imported the libraries already, which saves ten seconds.
+    """
+    env = {name: value for name, value in os.environ.items() if name != "WANDB_SERVICE"} | variables
+    program, *words = map(str, [*command, *words])
+    if program == sys.executable and not (cold or REAL_GPU):
+        return Forked(words, cwd, env)
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    return subprocess.Popen([program, *words], cwd=cwd, env=env, start_new_session=True, **options)
 
 
 def finish(process, timeout=150):
@@ -121,11 +136,63 @@ def weights(folder):
     return {path.stem: load_file(path) for path in folder.glob("*.safetensors")}
 
 
+def initial_weights(folder):
+    from cycletrain.config.settings import Settings
+    from cycletrain.training.build.recipe import assemble_recipe
+    from cycletrain.training.build.start import Start
+
+    settings = Settings.model_validate(yaml.safe_load((folder / "config.yaml").read_text()))
+    if settings.init_from:
+        return weights(Path(settings.init_from))
+    with torch.random.fork_rng(devices=[]):
+        networks = assemble_recipe(Start(settings)).results()
+    # Parameters alone: spectral norm's vectors move a hundred times as far, and would hide them.
+    return {role: dict(network.named_parameters()) for role, network in networks.items()}
+
+
+def update_distances(first, second):
+    """For each network, how far `first` is from `second`, as a share of the way that training moved that."""
+    ours, theirs, distances = weights(first), weights(second), {}
+    assert ours.keys() == theirs.keys()
+    for role, start in initial_weights(second).items():
+        keys = [key for key in start if key in theirs[role]]
+        a, b, c = (
+            torch.cat([state[key].detach().flatten().float() for key in keys])
+            for state in (ours[role], theirs[role], start)
+        )
+        distances[role] = float((a - b).norm() / (b - c).norm().clamp(min=1e-12))
+    return distances
+
+
+def assert_same_updates(first, second, share):
+    distances = update_distances(first, second)
+    assert all(distance <= share for distance in distances.values()), distances
+
+
 def assert_same_weights(first, second, atol=0.0):
     assert weights(first)
-    # GPU kernels add in no fixed order, so only a CPU repeats itself bit for bit.
-    atol = max(atol, 2e-2) if torch.cuda.is_available() else atol
-    torch.testing.assert_close(weights(first), weights(second), rtol=0, atol=atol)
+    if REAL_GPU:  # Its kernels add in no fixed order, so only a CPU repeats itself bit for bit.
+        assert_same_updates(first, second, 0.1)
+    else:
+        torch.testing.assert_close(weights(first), weights(second), rtol=0, atol=atol)
+
+
+def assert_same_training(fast, plain, share=0.01, alternating=False):
+    """`share` is for a CPU's kernels in fp32. Adam turns rounding in a tiny gradient into a whole step."""
+    assert_same_updates(fast, plain, max(share, 0.1) if REAL_GPU else share)
+    for ours, theirs in zip(metrics(fast), metrics(plain), strict=True):
+        # A rehearsal makes no update, so it measures against the critic as it was before.
+        excused = ("gradients/generator", "gradients/deg", "gradients/noise") if alternating else ()
+        if REAL_GPU:  # These jump at any rounding.
+            excused += ("gradients/", "train/critic/")
+        ours |= {key: theirs[key] for key in ours if key.startswith(excused)}
+        limit = 0.1 if REAL_GPU else 2 * share
+        # A cosine's size is 1, however near to 0 it lies.
+        expected = {
+            key: pytest.approx(value, rel=limit, abs=limit / 2 if "/cosine/" in key else 1e-12, nan_ok=True)
+            for key, value in theirs.items()
+        }
+        assert ours == expected
 
 
 def snapshot(folder):
@@ -156,3 +223,16 @@ def wandb_history(folder):
         for record in wandb_records(folder)
         if record.HasField("history")
     ]
+
+
+def wandb_runs(folder):
+    """The record that starts each of its offline runs."""
+    first = {}
+    for record in wandb_records(folder):
+        if record.HasField("run"):
+            first.setdefault(record.run.start_time.ToNanoseconds(), record.run)
+    return list(first.values())
+
+
+def saved_config(run):
+    return yaml.safe_load((run / "config.yaml").read_text())

@@ -3,20 +3,30 @@
 import importlib.util
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
+from tests.processes import SERVER
 from tests.support import ROOT, train
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("basicsr"), reason="needs the benchmark extra")
 
 
-def test_every_contender_gets_a_row():
+def test_every_contender_gets_a_row(monkeypatch, capsys):
     options = "--generators small --uncompiled small --rounds 1 --seconds 0.01 --batch-size 2"
-    command = [sys.executable, ROOT / "scripts/benchmark.py", *options.split()]
-    table = subprocess.check_output([*command, "--matches", "cycle", "supervised", "doctor"], text=True)
+    command = [str(ROOT / "scripts/benchmark.py"), *options.split(), "--matches"]
+    table = subprocess.check_output([sys.executable, *command, "supervised"], text=True)
+    # The other eight are forked, which spares each the imports.
+    monkeypatch.syspath_prepend(ROOT / "scripts")
+    import benchmark
+
+    monkeypatch.setattr(benchmark, "multiprocessing", SimpleNamespace(get_context=lambda _: SERVER))
+    monkeypatch.setattr(sys, "argv", [*command, "cycle", "doctor", "own"])
+    benchmark.main()
+    table += capsys.readouterr().out
     rows = [line.split(" | ") for line in table.splitlines() if line.startswith("| small")]
-    assert len(rows) == 7
+    assert len(rows) == 10
     assert {"BasicSR", "Convolutions alone", "Plain port, under the doctor"} < {row[1] for row in rows}
     assert all(float(row[2]) > 0 for row in rows)
 

@@ -8,8 +8,8 @@ import sys
 import hydra
 import pytest
 
-from cycletrain.runs.compose import CONF_DIR, default_config
-from cycletrain.runs.keys import leaves
+from cycletrain.config.defaults import CONF_DIR, default_config
+from cycletrain.config.keys import leaves
 from tests.support import ROOT, TINY, succeed
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -26,6 +26,7 @@ def shortened(words):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
 def test_examples_run(tmp_path, monkeypatch, photos):
     """Blocks marked `text` are usage lines or long measurements. A comment can name a file to write."""
     monkeypatch.chdir(tmp_path)

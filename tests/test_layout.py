@@ -4,20 +4,25 @@ import pytest
 
 from tests.support import ROOT
 
-# A part may import only those in the layers below its own. Networks are injected, so only runs knows them.
+# A part may import only those in the rows below its own. Networks are injected, so no recipe knows them.
 LAYERS = [
     {"cli"},
+    {"training"},
+    {"inference", "reports"},
     {"runs"},
+    {"config"},
     {"recipes", "networks"},
-    {"engine", "losses", "data", "evaluation", "doctor", "bugs"},
+    {"engine"},
+    {"calibration"},
+    {"distributed", "data", "losses", "evaluation", "doctor", "bugs"},
     {"images"},
-    {"errors", "__version__"},
+    {"errors", "files", "patching", "__version__"},
 ]
 NEVER = {
-    "engine": {"images"},
+    "engine": {"calibration", "images", "data", "losses", "evaluation"},
     "doctor": {"images"},
     "bugs": {"images"},
-    "networks": {"engine", "losses", "data", "evaluation"},
+    "networks": {"engine", "calibration", "losses", "data", "evaluation"},
 }
 
 
@@ -37,3 +42,7 @@ def test_imports_point_one_way(part):
     allowed = {part}.union(*LAYERS[depth + 1 :]) - NEVER.get(part, set())
     for path in (ROOT / "cycletrain" / part).rglob("*.py"):
         assert set(imported_parts(path)) <= allowed, path
+
+
+def test_the_product_has_no_mocks():
+    assert not [path for path in ROOT.glob("cycletrain/**/*.py") if "unittest" in path.read_text()]

@@ -2,9 +2,12 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from tests.support import ROOT, TINY, summary
 
 
+@pytest.mark.slow
 def test_the_installed_command_trains_outside_the_checkout(tmp_path):
     # By way of the source archive, so that a file missing from either would show.
     subprocess.run([sys.executable, "-m", "build", "--no-isolation", "-o", tmp_path, ROOT], check=True)
@@ -15,7 +18,7 @@ def test_the_installed_command_trains_outside_the_checkout(tmp_path):
     )
     outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
 
-    script = "from cycletrain.runs.compose import CONF_DIR; print(CONF_DIR, end='')"
+    script = "from cycletrain.config.defaults import CONF_DIR; print(CONF_DIR, end='')"
     assert (
         subprocess.check_output([sys.executable, "-c", script], text=True, **outside)
         == f"{site}/cycletrain/conf"

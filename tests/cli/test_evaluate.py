@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tifffile
 
-from cycletrain.images.pixels import crop_to_multiple
+from cycletrain.images.arrays import crop_to_multiple
 from cycletrain.images.read import read_image
 from cycletrain.images.resize import bicubic_down
 from tests.support import refusal, save_image, succeed, train

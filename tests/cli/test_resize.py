@@ -172,9 +172,8 @@ def test_bicubic_downscaling_gives_matlabs_files(shared, tmp_path):
 
 
 def test_downscaling_makes_a_training_set_with_the_learned_noise(tmp_path, photos):
-    run = train(
-        tmp_path / "run", photos, "recipe=few_pairs", f"data.extra_hr={photos}", "color=rgb", "steps=1"
-    )
+    words = "recipe=few_pairs", f"data.extra_hr={photos}", "calibration=null", "color=rgb", "steps=1"
+    run = train(tmp_path / "run", photos, *words)
     for name, *flags in (("noisy",), ("again",), ("clean", "--no-noise")):
         succeed("downscale", run, photos, tmp_path / name, *flags)
     noisy, again, clean = (pixels(tmp_path / name / "coffee.png") for name in ("noisy", "again", "clean"))

@@ -83,7 +83,8 @@ def test_they_can_be_fine_tuned_resumed_and_handed_back(tmp_path, photos, name):
         "optim.generator.learning_rate=3e-3",
     )
     # RCAN would have multiplied the degenerator's output by 255 before its loss was taken.
-    assert metrics(run)[0]["train/degenerator/psnr"] > 25
+    start, first = metrics(run)[:2]
+    assert (start["step"], first["train/degenerator/psnr"] > 25) == (0, True)
     succeed("train", f"resume={run}", "steps=30")
     assert (summary(run)["skipped_steps"], summary(run)["psnr"] > before["psnr"]) == (0, True)
     theirs = spandrel.ModelLoader().load_from_file(run / "generator.safetensors")
@@ -99,6 +100,8 @@ def test_an_architecture_trains_from_scratch(tmp_path, photos):
     )
     assert "need color=rgb" in refusal(*tiny(tmp_path / "other", photos, "generator=spandrel"))
     torch.save(foreign("denoiser").state_dict(), tmp_path / "x1.pth")
-    assert "has scale 1" in refusal(*tiny(tmp_path / "other", photos, f"init_from={tmp_path / 'x1.pth'}"))
+    denoiser = f"init_from={tmp_path / 'x1.pth'}"
+    assert "the input would be the target itself" in refusal(*tiny(tmp_path / "other", photos, denoiser))
+    assert summary(train(tmp_path / "x1", photos, denoiser, "degradation=classic"))["skipped_steps"] == 0
     torch.save({"a": torch.ones(1)}, tmp_path / "unknown.pth")
     assert "spandrel does not know it" in refusal("evaluate", tmp_path / "unknown.pth", photos)

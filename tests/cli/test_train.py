@@ -7,11 +7,12 @@ import sys
 import pytest
 import yaml
 
-from cycletrain.runs.compose import CONF_DIR
+from cycletrain.config.defaults import CONF_DIR
 from tests.support import (
     TINY,
     needed_folders,
     refusal,
+    saved_config,
     snapshot,
     succeed,
     summary,
@@ -22,18 +23,14 @@ from tests.support import (
 )
 
 
-def saved_config(run):
-    return yaml.safe_load((run / "config.yaml").read_text())
-
-
 @pytest.mark.parametrize(
     "choice", sorted(f"{path.parent.name}={path.stem}" for path in CONF_DIR.glob("*/*.yaml"))
 )
 def test_every_shipped_config_trains(tmp_path, photos, choice):
     words = [choice, *needed_folders([choice], photos), "steps=1", "batch_size=1", "generator.depth=1"]
     words += ["recipe=adversarial"] if choice.startswith(("critic", "gan")) else []
-    if choice == "generator=spandrel":
-        pytest.skip("test_spandrel.py trains it, where spandrel is installed")
+    if choice in ("generator=spandrel", "experiment=tune_losses", "experiment=texture_gpu"):
+        pytest.skip("test_spandrel.py, test_sweeps.py and losses/test_perceptual.py train these")
     run = train(tmp_path, photos, *words, "compile=false")
     assert summary(run)["steps"] == 1
     assert ("generator" in weights(run), "critic" in weights(run)) == (
@@ -70,7 +67,7 @@ def test_every_shipped_config_trains(tmp_path, photos, choice):
             "nearest valid name is cycletrain.networks.Compact.",
         ),
         ("generator._target_=nowhere.Net", "cannot be imported"),
-        ("scale=5", "scale is 5, but should be 2, 3, 4 or 8."),
+        ("scale=5", "scale is 5, but should be 1, 2, 3, 4 or 8."),
         ("color=grey", "color is 'grey', but should be 'luma' or 'rgb'."),
         ("precision=16", "precision is 16"),
         ("steps=0", "steps is 0"),
@@ -109,6 +106,18 @@ def test_every_shipped_config_trains(tmp_path, photos, choice):
         ("+losses.generator.own.loss._target_=tests.plugins.per_image", "must return a scalar"),
         ("wandb.mode=online", "not logged in"),
         ("wandb.project=a/b", "wandb.project is 'a/b'"),
+        ("wandb.nmae=a", "nearest valid key is wandb.name."),
+        ("wandb.log_model=best", "wandb.log_model is 'best'"),
+        ("monitor=ssim", "The nearest is val/ssim."),
+        ("monitor_mode=up", "should be 'min' or 'max'"),
+        ("patience=0", "patience is 0"),
+        ("max_time=600", "DD:HH:MM:SS"),
+        ("max_time={minuts:5}", "DD:HH:MM:SS"),
+        ("bug=burn-2007", "The nearest name is burn-2077."),
+        ("bug=rank-drift", "it lives in the exchange between processes"),
+        ("--sede=1", "nearest valid key is seed."),
+        ("hydra.run.dir=other", "both name the run folder"),
+        ("+lr=0.1", "Unknown key lr."),
         ("init_from=bicubic", "has no weights"),
     ],
 )
@@ -116,6 +125,11 @@ def test_a_mistake_is_refused_before_anything_is_written(tmp_path, monkeypatch, 
     monkeypatch.chdir(tmp_path)
     assert message in refusal(*tiny("run", photos, override))
     assert list(tmp_path.iterdir()) == []
+
+
+def test_the_nearest_key_is_one_that_the_chosen_recipe_has():
+    said = refusal("train", "recipe=few_pairs", "losses.generator.dssim.weight=0")
+    assert "nearest valid key is losses.generator.charbonnier.weight." in said
 
 
 def test_several_mistakes_share_one_message(tmp_path, photos):
@@ -231,6 +245,7 @@ def test_a_list_of_folders_needs_no_quotes_either(tmp_path, photos):
     ]
 
 
+@pytest.mark.slow
 def test_the_overfitting_check_learns_its_one_patch(tmp_path, photos):
     succeed(
         "train",

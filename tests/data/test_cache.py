@@ -1,6 +1,7 @@
 """Past the budget, images come from a file on disk, and training is the same."""
 
 import os
+import re
 import shutil
 import time
 
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 import tifffile
 from PIL import Image
+from pillow_heif import register_heif_opener
 
 from cycletrain.data import folders
 from cycletrain.images.read import read_image, read_size
@@ -53,7 +55,7 @@ def test_the_cache_trains_the_same_weights_as_memory(tmp_path, photos, words):
     succeed("train", f"resume={tmp_path / 'memory'}", "steps=5", *cached(tmp_path))
 
 
-def test_it_is_built_once_and_again_when_a_file_or_itself_changes(tmp_path, photos, monkeypatch):
+def test_only_what_is_new_or_changed_is_decoded(tmp_path, photos, monkeypatch):
     hr, decoded = shutil.copytree(photos, tmp_path / "hr"), []
     monkeypatch.setattr(folders, "read_image", lambda path: decoded.append(path.stem) or read_image(path))
 
@@ -67,23 +69,50 @@ def test_it_is_built_once_and_again_when_a_file_or_itself_changes(tmp_path, phot
     status = (hr / "coffee.png").stat()
     save_image(hr / "coffee.png", 255 - read_image(hr / "coffee.png"))
     os.utime(hr / "coffee.png", ns=(status.st_atime_ns, status.st_mtime_ns))
-    assert decodes("changed") == everything
+    assert decodes("changed") == ["chelsea", "coffee"]
+    assert_same_weights(tmp_path / "changed", train(tmp_path / "whole", hr, "steps=1"))
     (file,) = tmp_path.glob("cache/*.pixels")
     file.write_bytes(file.read_bytes()[:-100])
     assert decodes("damaged") == everything
-    assert_same_weights(tmp_path / "damaged", train(tmp_path / "memory", hr, "steps=1"))
+    assert_same_weights(tmp_path / "damaged", tmp_path / "whole")
 
 
+def test_one_more_image_in_a_large_set_changes_little(tmp_path):
+    hr, noise = tmp_path / "hr", np.random.default_rng(0)
+
+    def add(name):
+        save_image(hr / f"{name}.png", noise.integers(0, 256, (48, 48, 3), np.uint8))
+
+    def start(name):
+        said = succeed(*tiny(tmp_path / name, hr, "steps=1", *cached(tmp_path))).err
+        return re.search(r"Decoding (\d+) of", said)[1], re.search("validating on (.*)", said)[1]
+
+    for number in range(1, 121):
+        add(f"{number:04}")
+    first, held = start("first")
+    add("0000")
+    assert (first, start("second")) == ("115", ("1", held))
+    assert_same_weights(tmp_path / "second", train(tmp_path / "memory", hr, "steps=1"))
+    (file,) = tmp_path.glob("cache/*.pixels")
+    size = file.stat().st_size
+    for path in sorted(hr.iterdir())[20:]:
+        path.unlink()
+    add("more")
+    start("fewer")
+    assert [each.stat().st_size < size / 4 for each in tmp_path.glob("cache/*.pixels")] == [True]
+
+
+@pytest.mark.slow
 def test_a_build_that_is_killed_leaves_nothing_that_counts(tmp_path, photos):
     hr = shutil.copytree(photos, tmp_path / "hr")
     for number in range(150):
-        (hr / f"{number}.png").hardlink_to(hr / "coffee.png")
+        Image.fromarray(np.roll(photo("coffee"), number + 1, 0)[:200, :200]).save(hr / f"{number}.bmp")
     process = launch(*tiny(tmp_path / "killed", hr, *cached(tmp_path)))
-    while not list(tmp_path.glob("cache/*.partial")) and process.poll() is None:
+    while not list(tmp_path.glob("cache/*.pixels")) and process.poll() is None:
         time.sleep(0.002)
     process.kill()
     finish(process)
-    assert [path.suffix for path in sorted(tmp_path.glob("cache/*.p*"))] == [".partial"]
+    assert not list(tmp_path.glob("cache/*.index"))
     assert_same_weights(train(tmp_path / "disk", hr, *cached(tmp_path)), train(tmp_path / "memory", hr))
     assert [path.suffix for path in tmp_path.glob("cache/*.p*")] == [".pixels"]
 
@@ -99,10 +128,11 @@ def test_bad_files_and_a_bad_folder_are_named(tmp_path, photos):
     assert not list(tmp_path.glob("cache/*.p*"))
 
 
-@pytest.mark.parametrize("suffix", ["png", "jpg", "webp", "tif"])
+@pytest.mark.parametrize("suffix", ["png", "jpg", "webp", "tif", "avif", "heic"])
 @pytest.mark.parametrize("orientation", [1, 3, 6])
 def test_the_header_gives_the_size_that_decoding_does(tmp_path, suffix, orientation):
     exif, path = Image.Exif(), tmp_path / f"a.{suffix}"
     exif[274] = orientation
-    Image.fromarray(photo("coffee")[:20, :30]).save(path, exif=exif)
+    register_heif_opener()
+    Image.fromarray(photo("coffee")[:20, :30]).save(path, exif=exif.tobytes())
     assert read_size(path) == read_image(path).shape[:2] == ((30, 20) if orientation == 6 else (20, 30))

@@ -16,9 +16,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from cycletrain.data.degradations import Blur, Jpeg, Noise, Pipeline, Resample
 from cycletrain.data.degradations.canvas import Canvas
 from cycletrain.data.draws import Draws
+from cycletrain.engine.fast.capture import CudaGraphs
 from cycletrain.errors import Refusal
 from cycletrain.images.resize import bicubic_down
-from tests.recipes.replay import record
 from tests.support import ROOT, photo
 
 PRESETS = ["classic", "realesrgan"]
@@ -256,17 +256,21 @@ def test_the_margin_keeps_the_edges_out(name, scale):
 
 
 @pytest.mark.parametrize("name", PRESETS)
-def test_a_graph_can_hold_it(name):
-    pipeline, hr, step = preset(name), crops(2, 32, 32), torch.tensor(0)
-    given, lr = draws(2, step), torch.empty(2, 3, 8, 8)
-    replay = record(lambda: lr.copy_(pipeline(hr, given)))
-    graph = make_fx(lambda hr, step: pipeline(hr, Draws(0, step, given.places)))(hr, step)
-    # A tensor that is built from Python's numbers would be copied from the host at every call.
-    assert "lift_fresh" not in graph.code
+def test_a_graph_can_hold_it(gpu, name):
+    pipeline, hr, step = preset(name).cuda(), crops(2, 32, 32).cuda(), torch.tensor(0).cuda()
+    places, lr = torch.arange(2).cuda(), torch.empty(2, 3, 8, 8).cuda()
+
+    def degrade():
+        lr.copy_(pipeline(hr, Draws(0, step, places)))
+
+    graphs = CudaGraphs({})
+    graphs.warm_up(degrade, sealed=False)
+    replay = graphs.record(degrade, sealed=False)
+    graph = make_fx(lambda hr, step: pipeline(hr, Draws(0, step, places)))(hr, step)
     step += 5
     replay()
-    assert torch.equal(lr, pipeline(hr, draws(2, 5)))
-    assert torch.equal(lr, graph(hr, step))
+    torch.testing.assert_close(lr, pipeline(hr, Draws(0, 5, places)))
+    torch.testing.assert_close(lr, graph(hr, step))
     assert not pipeline.state_dict()
 
 

@@ -38,7 +38,7 @@ def test_every_problem_is_found_in_one_pass(tmp_path, monkeypatch):
         "hr/good.bmp and hr/good.png have the same stem. Rename or remove one.",
         "hr/half.png has no LR partner in lr. halfx2.png is not for scale 4.",
         "hr/twice.png has two LR partners, lr/twice.png and lr/twicex4.png. Remove one.",
-        "lr/broken.png cannot be read: it is not a PNG, JPEG, WebP, TIFF or BMP image.",
+        "lr/broken.png cannot be read: it is not a PNG, JPEG, WebP, TIFF, BMP, AVIF or HEIC image.",
         "lr/orphan.png has no HR partner in hr.",
         "lr/size.png is 120x80, but hr/size.png at scale 4 needs 32x24.",
     ]
@@ -46,6 +46,8 @@ def test_every_problem_is_found_in_one_pass(tmp_path, monkeypatch):
 
 def test_a_folder_without_images_says_what_it_has(tmp_path):
     flat(tmp_path / "X4/0001.png", 8, 8)
-    assert "Subfolders are not searched; it has X4." in read_pairs(tmp_path, None, 4)[1][0]
+    (tmp_path / "raw").mkdir()
+    (tmp_path / "raw/0001.dng").touch()
+    assert "images. It has 0001.dng." in read_pairs(tmp_path / "raw", None, 4)[1][0]
     assert "does not exist" in read_pairs(tmp_path / "nowhere", None, 4)[1][0]
-    assert "Not a directory" in read_pairs(tmp_path / "X4/0001.png", None, 4)[1][0]
+    assert "is a file. Name a folder" in read_pairs(tmp_path / "X4/0001.png", None, 4)[1][0]

@@ -14,7 +14,7 @@ from cycletrain.data.draws import Draws, draw
 from cycletrain.data.patches import PatchSampler
 from cycletrain.data.pool import pool_in_memory
 from cycletrain.data.source import bicubic_pair
-from cycletrain.images.pixels import ImagePair
+from cycletrain.images.arrays import ImagePair
 from cycletrain.images.resize import bicubic_down
 from tests.support import photo
 

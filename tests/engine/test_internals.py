@@ -4,9 +4,11 @@ import pytest
 import torch
 from lightning.pytorch.core.optimizer import LightningOptimizer
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.optim import SGD, Adam
 
 from cycletrain.engine import internals
+from cycletrain.engine.fast.survey import Survey
 
 
 def test_autograd_still_words_its_errors_this_way():
@@ -68,3 +70,25 @@ def test_lightnings_wrapper_is_recognised():
     optimizer = SGD([nn.Parameter(torch.zeros(1))])
     assert internals.is_lightning_wrapper(LightningOptimizer(optimizer))
     assert not internals.is_lightning_wrapper(optimizer)
+
+
+def test_tracing_still_words_a_read_this_way():
+    with pytest.raises(RuntimeError, match=internals.READ_WHILE_TRACING):
+        make_fx(lambda x: x * x.item())(torch.ones(()))
+
+
+def test_the_compilers_own_error_can_be_unwrapped():
+    def backend(graph, inputs):
+        raise FileNotFoundError("no c++")
+
+    with pytest.raises(RuntimeError) as raised:
+        torch.compile(lambda x: x + 1, backend=backend)(torch.ones(1))
+    assert isinstance(internals.compilers_own_error(raised.value), FileNotFoundError)
+
+
+def test_a_compiled_function_stays_compiled_under_a_survey():
+    calls = []
+    compiled = torch.compile(lambda x: x + 2, backend=lambda graph, _: lambda x: calls.append(1) or graph(x))
+    with Survey():
+        assert compiled(torch.ones(1)).item() == 3
+    assert calls == [1]

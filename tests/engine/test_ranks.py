@@ -1,3 +1,4 @@
+import pytest
 import torch
 import torch.distributed as dist
 import torch.multiprocessing
@@ -29,8 +30,9 @@ def train_one_rank(rank, folder):
     dist.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_two_ranks_train_the_model_that_one_would_and_skip_together(tmp_path):
-    torch.multiprocessing.spawn(train_one_rank, (tmp_path,), nprocs=2)
+    torch.multiprocessing.start_processes(train_one_rank, (tmp_path,), nprocs=2, start_method="forkserver")
     reference = make_networks(torch.float64)
     optimizers = make_optimizers(reference)
     for step in (0, 2, 3):

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from cycletrain.images.pixels import crop_to_multiple
+from cycletrain.images.arrays import crop_to_multiple
 from cycletrain.images.read import read_image
 from cycletrain.images.resize import bicubic_down, bicubic_up
 from tests.support import photo

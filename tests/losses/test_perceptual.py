@@ -9,7 +9,17 @@ import torch.nn.functional as F
 
 from cycletrain.errors import Refusal
 from cycletrain.losses import Perceptual
-from tests.support import assert_same_weights, metrics, photo_tensor, refusal, succeed, tiny, train
+from tests.support import (
+    assert_same_updates,
+    assert_same_weights,
+    metrics,
+    photo_tensor,
+    refusal,
+    succeed,
+    summary,
+    tiny,
+    train,
+)
 
 HAS_TIMM = importlib.util.find_spec("timm") is not None
 needs_timm = pytest.mark.skipif(not HAS_TIMM, reason="needs the perceptual extra")
@@ -80,3 +90,39 @@ def test_a_run_with_it_resumes_exactly_and_without_trust(tmp_path, photos):
     succeed("train", f"resume={broken}", "steps=4")
     assert_same_weights(whole, broken)
     assert metrics(whole)[0]["gradients/generator/norm/perceptual"] > 0
+
+
+@needs_timm
+def test_on_vgg_it_equals_the_distance_in_torchvisions_layers():
+    import torchvision
+    from huggingface_hub import hf_hub_download
+    from safetensors.torch import load_file
+
+    net = torch.nn.ModuleDict(
+        {"features": torchvision.models.vgg.make_layers(torchvision.models.vgg.cfgs["D"])}
+    )
+    net.load_state_dict(load_file(hf_hub_download("timm/vgg16.tv_in1k", "model.safetensors")), strict=False)
+    normalise = torchvision.transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
+    sharp = photo_tensor(side=32)
+    blurred = F.avg_pool2d(sharp, 3, 1, 1, count_include_pad=False).requires_grad_()
+    # Up to the last ReLU before each pooling.
+    pairs = [[net.features[:end](normalise(each)) for each in (blurred, sharp)] for end in (4, 9, 16, 23, 30)]
+    expected = sum((2 - 2 * F.cosine_similarity(a, b)).mean() for a, b in pairs) / 5
+    loss = Perceptual("vgg16.tv_in1k", layers=[0, 1, 2, 3, 4])
+    torch.testing.assert_close(found := loss(blurred, sharp), expected, rtol=1e-4, atol=0)
+    torch.testing.assert_close(*(torch.autograd.grad(each, blurred) for each in (found, expected)))
+    assert sum(each.numel() for each in loss.parameters()) < 15e6  # Checkpoints need no classifier.
+
+
+@needs_timm
+def test_the_gpu_preset_trains_at_a_tiny_size_on_the_cpu_and_captured(tmp_path, photos, request):
+    words = ["experiment=texture_gpu", "generator={width:8,depth:1,growth:4}", "critic={width:4,depth:1}"]
+    words += ["batch_size=2", "patch_size=8", "steps=5", "precision=fp32", "shares_every=4", "log_every=1"]
+    plain = train(tmp_path / "plain", photos, *words, "fast=false")
+    first = metrics(plain)[0]
+    norms = [first[f"gradients/generator/norm/{term}"] for term in ("pixel", "perceptual", "adversarial")]
+    assert [norm / sum(norms) for norm in norms] == pytest.approx([0.3, 0.5, 0.2], rel=0.1)
+    request.getfixturevalue("gpu")
+    captured = train(tmp_path / "captured", photos, *words)
+    assert summary(captured)["captured"]
+    assert_same_updates(captured, plain, 0.05)

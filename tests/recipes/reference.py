@@ -76,6 +76,29 @@ def noise_statistics(noise, clean):
     return torch.stack([*found, 0 * found[0]])
 
 
+def box(images, side):
+    ones = torch.ones(1, 1, side, side, dtype=images.dtype)
+    return F.conv2d(images, ones, padding="same") / F.conv2d(torch.ones_like(images), ones, padding="same")
+
+
+def where_flat(noise, clean):
+    return (noise - box(noise, 5)) / (1 + box((clean - box(clean, 3)) ** 2, 5) * 510**2) ** 2
+
+
+def forgiving_l1(made, real):
+    total = 0
+    for patch, residual in zip(made, made - real, strict=True):
+        padded = F.pad(patch.detach(), [1] * 4, mode="replicate")[0]
+        slopes = [2 * each[1:-1, 1:-1] for each in torch.gradient(padded)]
+        rows = torch.stack([padded[1:-1, 1:-1], *slopes, residual[0]]).flatten(1)
+        rows = rows - rows.mean(1, keepdim=True)
+        for _ in range(3):
+            first, rows = rows[0].detach(), rows[1:]
+            rows = rows - torch.outer(rows @ first, first) / (first @ first + len(first) * (2 / 255) ** 2)
+        total = total + rows.abs().mean() / len(made)
+    return total
+
+
 def kernel_prior(k):
     ramp = torch.linspace(-1, 1, len(k), dtype=k.dtype) ** 2
     rough = sum(((m[2:] - 2 * m[1:-1] + m[:-2]) ** 2).sum() for m in (k, k.T))
@@ -87,13 +110,16 @@ def few_pairs(nets, batch, draws, step):
     lr, hr, extra = batch
     clean = inside(D(hr), MARGIN)
     fixed = clean.detach()
-    ours, theirs = (noise_statistics(each - fixed, fixed) for each in (noisy(N, fixed, draws, "pairs"), lr))
+    ours, theirs = (
+        noise_statistics(where_flat(each - fixed, fixed), fixed)
+        for each in (noisy(N, fixed, draws, "pairs"), lr)
+    )
     floor = theirs.mean() / 10 + 1e-5
     inputs, targets = (images.clone() for images in made_pair(nets, extra, draws))
     real = draws.uniform("real") < 0.4
     inputs[real], targets[real] = lr[real], inside(hr, 2 * MARGIN)[real]
     return {
-        "degenerator": l1(clean, lr) + 0.02 * kernel_prior(D.kernel),
+        "degenerator": forgiving_l1(clean, lr) + 0.02 * kernel_prior(D.kernel),
         "noise": (((ours + floor).log() - (theirs + floor).log()) ** 2).mean(),
         "generator": charbonnier(G(inputs), targets),
     }
@@ -152,6 +178,13 @@ def adversarial(gan, nets, batch, draws, step):
     return {"generator": likeness + 0.005 * fooling(gan, nets["critic"], fake, hr)}
 
 
+def texture(nets, batch, draws, step):
+    (fake, hr), C = restored(nets, batch, draws), nets["critic"]
+    coarse = F.interpolate(batch[0], scale_factor=2, mode="bicubic")
+    lead = C(0.5 + hr - coarse) - C(0.5 + fake - coarse)
+    return {"critic": 2 * cross_entropy(lead, 1), "generator": l1(fake, hr) + 3 * cross_entropy(lead, 0)}
+
+
 def degraded(nets, batch, draws):
     return noisy(nets["noise"], inside(nets["degenerator"](batch[1]), MARGIN), draws, "judged"), batch[0]
 
@@ -183,6 +216,7 @@ def phases(recipe, gan="non_saturating"):
 
     return {
         "few_pairs": [few_pairs],
+        "texture": [texture],
         "adversarial": [partial(critic_phase, gan, restored), partial(adversarial, gan)],
         "unpaired": [partial(critic_phase, gan, degraded), partial(unpaired, gan)],
     }.get(recipe, [simultaneous])

@@ -6,21 +6,23 @@ import pytest
 import torch
 import torch.nn.functional as F
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.plugins import MixedPrecision, Precision
 from omegaconf import OmegaConf
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.amp import GradScaler
 
+from cycletrain.config.defaults import CONF_DIR
+from cycletrain.config.settings import check_settings
 from cycletrain.data.augment import bicubic_variants, hr_variants
 from cycletrain.data.batches import Batches
 from cycletrain.data.demo import demo_pairs
 from cycletrain.data.patches import PatchSampler
 from cycletrain.data.pool import pool_in_memory
 from cycletrain.recipes import Pair
-from cycletrain.recipes.critique import critic_loss
-from cycletrain.runs.assemble import assemble_recipe
-from cycletrain.runs.compose import CONF_DIR
-from cycletrain.runs.settings import check_settings
+from cycletrain.recipes.base.critic import critic_loss
+from cycletrain.training.build.recipe import assemble_recipe
+from cycletrain.training.build.start import Start
 from tests.recipes import reference
 from tests.support import photo
 
@@ -59,9 +61,13 @@ def make_recipe(name, rates, *overrides, gan="non_saturating"):
         words += [f"optim.{network}.learning_rate={rates[network]}", f"optim.{network}.schedule.warmup=0"]
         if rates is SGD:
             words.append(f"optim.{network}.optimizer._target_=torch.optim.SGD")
+    return recipe_of([*words, *overrides])
+
+
+def recipe_of(words):
     with hydra.initialize_config_dir(str(CONF_DIR), version_base="1.3"):
-        config = OmegaConf.to_container(hydra.compose("train", [*words, *overrides]), resolve=True)
-    return assemble_recipe(check_settings(config), {})
+        config = OmegaConf.to_container(hydra.compose("train", words), resolve=True)
+    return assemble_recipe(Start(check_settings(config)))
 
 
 def make_batches(name, device="cpu"):
@@ -103,16 +109,20 @@ def fit(recipe, batches, plugin=None, device="cpu", callbacks=None):
         devices=1,
         max_steps=len(batches),
         plugins=plugin,
-        callbacks=callbacks,
-        barebones=callbacks is None,
-        **({} if callbacks is None else {"logger": False, "enable_checkpointing": False}),
+        callbacks=[
+            LambdaCallback(on_train_batch_start=lambda *_: recipe.prepare(recipe.global_step)),
+            *(callbacks or ()),
+        ],
+        **dict.fromkeys(
+            ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
+        ),
     )
     trainer.fit(recipe, iter(batches))
     assert trainer.global_step == len(batches)
 
 
 def networks_of(recipe):
-    return {name: learner.network for name, learner in recipe.learners.items()}
+    return {name: setup.network for name, setup in recipe.network_setups.items()}
 
 
 def errors(start, trained, expected):
@@ -162,6 +172,18 @@ def test_weights_match_the_plain_loop(device, name, max_norm):
 def test_each_objective_and_penalty_matches_the_plain_loop(device, name, critic, gan):
     recipe = make_recipe(name, SGD, f"critic={critic}", gan=gan).double()
     assert_follows(recipe, name, SGD, device=device, gan=gan)
+
+
+@pytest.mark.parametrize("parts", [1, 2])
+def test_the_texture_recipe_matches_the_plain_loop(device, parts):
+    words = ["recipe=texture", f"steps={STEPS}", "scale=2", "batch_size=4", f"accumulate={parts}"]
+    words += ["generator.width=8", "generator.depth=1", "critic.width=4", "~optim.critic.optimizer.betas"]
+    words += [f"~losses.generator.{key}" for key in ("texture", "grid", "adversarial.share")]
+    for network in ("generator", "critic"):
+        words += [f"optim.{network}.learning_rate={SGD[network]}", f"optim.{network}.schedule.warmup=0"]
+        words.append(f"optim.{network}.optimizer._target_=torch.optim.SGD")
+    recipe = recipe_of([*words, "+losses.generator.adversarial.weight=3"]).double()
+    assert_follows(recipe, "texture", SGD, device=device)
 
 
 @pytest.mark.parametrize("name", RECIPES)
@@ -291,7 +313,7 @@ def test_the_cycle_step_handles_a_1280_pixel_image():
 
 
 def step_by_hand(recipe, sampler, step):
-    recipe.on_train_batch_start()
+    recipe.prepare(step)
     sampler.seek(step)
     recipe.training_step(sampler.current())
 
@@ -314,7 +336,7 @@ def test_a_whole_step_reads_no_value_back(name):
     with FakeTensorMode(allow_non_fake_inputs=True), autocast():
         step_by_hand(recipe, sampler, 0)
     logged = {name for names in recipe.tally.state_dict() for name in names}
-    assert {f"{owner}/grad_norm" for owner in recipe.learners} <= logged
+    assert {f"{owner}/grad_norm" for owner in recipe.network_setups} <= logged
 
 
 @pytest.mark.gpu

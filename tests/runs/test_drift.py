@@ -16,6 +16,7 @@ STORED = ROOT / "tests/runs/stored/curves"
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the curves are a CPU's")
 @pytest.mark.parametrize("recipe", sorted(path.stem for path in ROOT.glob("conf/recipe/*.yaml")))
+@pytest.mark.slow
 def test_the_loss_curves_have_not_drifted(tmp_path, recipe):
     words = [f"recipe={recipe}", "steps=12", "log_every=1", "generator.width=8", "generator.depth=1"]
     words += ["losses.generator.perceptual.weight=0"] if recipe == "adversarial" else []
@@ -24,4 +25,7 @@ def test_the_loss_curves_have_not_drifted(tmp_path, recipe):
     if os.environ.get("STORE_CURVES"):
         (STORED / f"{recipe}.json").write_text(json.dumps(curves).replace('], "', '],\n "') + "\n")
     stored = json.loads((STORED / f"{recipe}.json").read_text())
-    assert curves == {key: pytest.approx(values, rel=1e-3) for key, values in stored.items()}
+    # A loss that passes through 0 has no digits of its own there, and processors round differently.
+    assert curves == {
+        key: pytest.approx(each, rel=1e-3, abs=2e-3 * max(each)) for key, each in stored.items()
+    }

@@ -1,14 +1,29 @@
 """Runs stored by earlier releases keep opening. Add a folder for each new format; never rewrite one."""
 
+import importlib
 import json
 import shutil
 
 import pytest
+import torch
 
-from tests.support import ROOT, metrics, photo, save_image, succeed, summary, train
+from tests.support import ROOT, metrics, photo, save_image, succeed, summary, train, weights
+
+STORED = ROOT / "tests/runs/stored"
+RELEASED = {
+    "cycletrain": "Updater StepReport lightning_updater Doctor DoctorCallback Finding check_function Model",
+    "cycletrain.losses": "Charbonnier SSIMLoss L1 Perceptual CriticLoss FoolingLoss R1 GradientPenalty "
+    "SpectrumLoss NoiseLoss KernelPrior",
+    "cycletrain.networks": "Compact EDSR RRDB ConvDegenerator LinearDegenerator BlurDegenerator SensorNoise "
+    "PatchCritic UNetCritic TextureCritic Spandrel",
+    "cycletrain.data.degradations": "Pipeline Blur Resample Noise Jpeg",
+    "cycletrain.recipes": "Cycle Supervised Dual FewPairs Unpaired Adversarial Pair Recipe",
+    "cycletrain.engine.schedule": "Schedule",
+    "cycletrain.engine.muon": "Muon",
+}
 
 
-@pytest.fixture(params=sorted(ROOT.glob("tests/runs/stored/format_*")), ids=lambda path: path.name)
+@pytest.fixture(params=sorted(STORED.glob("format_*")), ids=lambda path: path.name)
 def run(request, tmp_path):
     """A tiny run on the demo photos, which therefore validated on these two."""
     for name in ("camera", "coffee"):
@@ -16,20 +31,39 @@ def run(request, tmp_path):
     return shutil.copytree(request.param, tmp_path / "run")
 
 
-@pytest.mark.parametrize("model", ["", "generator.safetensors", "last.ckpt"])
-def test_it_scores_what_it_did(run, tmp_path, model):
-    scores = json.loads(succeed("evaluate", run / model, tmp_path / "hr", "--json").out)
-    assert scores["psnr"] == pytest.approx(summary(run)["psnr"], abs=0.005)
+def trust(run):
+    return "users_code" in (run / "config.yaml").read_text()
 
 
-def test_it_resumes(run):
+def scores_of(model, run, tmp_path):
+    return json.loads(succeed("evaluate", model, tmp_path / "hr", "--json", *["--trust"] * trust(run)).out)
+
+
+def test_it_scores_what_it_did(run, tmp_path):
+    found = [scores_of(run / model, run, tmp_path)["psnr"] for model in ("", "last.ckpt")]
+    found.append(scores_of(run / "generator.safetensors", run, tmp_path)["psnr"])
+    # A run with a degradation has validated on other LR.
+    stored = found[0] if "degradations" in (run / "config.yaml").read_text() else summary(run)["psnr"]
+    assert found == pytest.approx([stored] * 3, abs=0.005)
+
+
+def test_it_resumes_to_where_its_own_release_did(run, request):
+    """resumed.json has the last row that the storing release logged, five steps on."""
+    expected = json.loads((STORED / "resumed.json").read_text())[request.node.callspec.id]
     stored, rows = summary(run), metrics(run)
-    succeed("train", f"resume={run}", f"steps={stored['steps'] + 5}")
-    assert summary(run)["psnr"] == pytest.approx(stored["psnr"], abs=0.05)
-    assert metrics(run)[:-1] == rows
-    assert metrics(run)[-1]["step"] == stored["steps"] + 5
+    succeed("train", f"resume={run}", f"steps={stored['steps'] + 5}", f"trust={trust(run)}")
+    *earlier, last = metrics(run)
+    assert earlier[: len(rows)] == rows
+    assert last["step"] == stored["steps"] + 5
+    assert {key: last[key] for key in expected} == pytest.approx(expected, rel=0.02)
 
 
 def test_it_starts_a_new_run(run, tmp_path, photos):
-    tuned = train(tmp_path / "tuned", photos, f"init_from={run}", f"data.val_hr={tmp_path / 'hr'}")
-    assert summary(tuned)["psnr"] == pytest.approx(summary(run)["psnr"], abs=0.05)
+    words = (f"init_from={run}", f"trust={trust(run)}", "optim.generator.learning_rate=0", "steps=1")
+    tuned = train(tmp_path / "tuned", photos, *words)
+    torch.testing.assert_close(weights(tuned)["generator"], weights(run)["generator"])
+
+
+@pytest.mark.parametrize("module", RELEASED)
+def test_every_released_name_is_still_there(module):
+    assert all(callable(getattr(importlib.import_module(module), name)) for name in RELEASED[module].split())

@@ -24,7 +24,8 @@ from tests.support import (
 pytestmark = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="one GPU cannot hold two ranks")
 SMALL = ("scale=2", "generator.width=8", "generator.depth=1", "steps=6", "log_every=2", "precision=fp32")
 FAULT_AT_3 = "+losses.generator.own.loss={_target_:tests.plugins.OnOneRank,at:[3]}"
-RECIPES = ("cycle", "supervised", "dual", "few_pairs", "unpaired", "adversarial", "relativistic")
+RECIPES = ("cycle", "supervised", "dual", "few_pairs", "unpaired", "adversarial", "relativistic", "cyclegan")
+RECIPES += ("texture",)
 
 
 def free_port():
@@ -58,6 +59,11 @@ def every_recipe(tmp_path, photos):
         config = {"defaults": [{"override /recipe": recipe}], "data": data}
         if recipe == "adversarial":
             config |= {"critic": {"width": 4}, "losses": {"critic": {"r1": {"every": 2}}}}
+        if recipe == "texture":  # Its terms have shares. The critic's last bias has no gradient but rounding.
+            config |= {"critic": {"width": 4}, "optim": {"critic": {"optimizer": {"eps": 1e-3}}}}
+        if recipe == "cyclegan":  # The history is full after two steps.
+            config |= {"critic": {"width": 4}, "recipe": {"history": 8}}
+            config["losses"] = {name: {"identity": {"weight": 0}} for name in ("generator", "degenerator")}
         if name == "relativistic":  # Its means span ranks, but not micro-batches.
             config["defaults"].append({"override /gan": "relativistic"})
             # Its last bias has no gradient but rounding.
@@ -123,6 +129,7 @@ def test_a_batch_script_without_srun_is_one_process(tmp_path, photos, monkeypatc
     assert summary(train(tmp_path, photos))["steps"] == 4
 
 
+@pytest.mark.slow
 def test_an_overflow_on_one_rank_skips_the_step_on_all(tmp_path, photos, monkeypatch):
     words = (*SMALL, FAULT_AT_3, "gradients_every=null")
     monkeypatch.setenv("FAULT", "1:overflow")
@@ -139,8 +146,9 @@ def test_a_signal_to_one_rank_stops_all_and_the_run_resumes_exactly(tmp_path, ph
     words = (*SMALL, FAULT_AT_3, "devices=2")
     stopped = finish(launch(*tiny(tmp_path / "run", photos, *words), FAULT="1:SIGTERM"))
     assert (stopped.status, summary(tmp_path / "run")["steps"]) == (143, 3), stopped.err
-    succeed("train", f"resume={tmp_path / 'run'}", "trust=true")
-    unbroken = train(tmp_path / "unbroken", photos, *words)
+    unbroken = tmp_path / "unbroken"
+    for command in (("train", f"resume={tmp_path / 'run'}", "trust=true"), tiny(unbroken, photos, *words)):
+        assert finish(launch(*command)).status == 0
     assert_same_weights(tmp_path / "run", unbroken)
     assert_same_model(tmp_path / "run", unbroken)
 
@@ -151,7 +159,7 @@ def test_a_lost_rank_ends_the_job_and_it_resumes_on_one_device(tmp_path, photos,
     """The output ends only when every process has, so a rank that hangs fails the test."""
     words = (*SMALL, FAULT_AT_3, "checkpoint_every=2")
     impatient = (
-        "from cycletrain.runs.ranks import heartbeat; heartbeat.PATIENCE = 6; import cycletrain.__main__"
+        "from cycletrain.distributed import heartbeat; heartbeat.PATIENCE = 6; import cycletrain.__main__"
     )
     process = launch(
         *tiny(tmp_path / "run", photos, *words, "devices=2"),
@@ -167,6 +175,31 @@ def test_a_lost_rank_ends_the_job_and_it_resumes_on_one_device(tmp_path, photos,
 
 
 @pytest.mark.slow
+def test_a_script_with_no_main_guard_trains_on_two_ranks_until_a_callback_stops_both(tmp_path, photos):
+    stop = "+callbacks.stop={_target_:lightning.pytorch.callbacks.EarlyStopping,monitor:val/ssim,mode:max}"
+    words = (*SMALL, "devices=2", "validate_every=2", stop, "+callbacks.stop.stopping_threshold=0")
+    script = tmp_path / "script.py"
+    script.write_text("import sys, cycletrain\nprint('started')\ncycletrain.train(sys.argv[2:])\n")
+    done = finish(
+        launch(*tiny(tmp_path / "run", photos, *words), command=[sys.executable, script], cold=True)
+    )
+    assert (done.status, done.err.count("started")) == (0, 1), done.err
+    assert summary(tmp_path / "run")["steps"] == 2
+
+
+@pytest.mark.slow
+def test_every_rank_has_a_logger_and_only_the_leaders_writes(tmp_path, photos):
+    words = (
+        *(*SMALL, "devices=2", "recipe=supervised", "recipe._target_=tests.recipes.own.LogsToItsLogger"),
+        "+loggers.table={_target_:lightning.pytorch.loggers.CSVLogger,save_dir:'${run_dir}'}",
+    )
+    done = finish(launch(*tiny(tmp_path / "run", photos, *words)))
+    assert done.status == 0, done.err
+    (table,) = (tmp_path / "run/lightning_logs").glob("*/metrics.csv")
+    assert [row["step"] for row in metrics(table.parent) if "own" in row] == [1, 2, 3, 4, 5, 6]
+
+
+@pytest.mark.slow
 def test_a_refusal_is_reported_once(tmp_path, photos):
-    refused = finish(launch(*tiny(tmp_path / "run", tmp_path / "nothing", "devices=2")))
+    refused = finish(launch(*tiny(tmp_path / "run", tmp_path / "nothing", "devices=2"), cold=True))
     assert (refused.status, refused.err) == (2, f"error: {tmp_path / 'nothing'} does not exist.\n")

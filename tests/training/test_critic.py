@@ -1,6 +1,6 @@
 import pytest
 
-from cycletrain.runs import referee
+from cycletrain.training.watch import critic
 from tests.support import metrics, succeed, tiny
 
 WORDS = (
@@ -15,7 +15,7 @@ WORDS = (
 
 @pytest.fixture(autouse=True)
 def impatient(monkeypatch):
-    monkeypatch.setattr(referee, "PATIENCE", 20)
+    monkeypatch.setattr(critic, "PATIENCE", 20)
 
 
 def test_a_sound_game_logs_its_scores_and_gets_no_warning(tmp_path, photos):

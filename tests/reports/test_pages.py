@@ -10,10 +10,11 @@ import pytest
 from PIL import Image
 
 from cycletrain import Model
-from cycletrain.images.pixels import crop_to_multiple
+from cycletrain.images.arrays import crop_to_multiple
 from cycletrain.images.read import read_image
-from cycletrain.runs.pages import report
-from cycletrain.runs.pages.charts import chart
+from cycletrain.reports import report
+from cycletrain.reports.charts import chart
+from tests.calibration.support import NAMES, gaussian, pairs, save
 from tests.support import ROOT, metrics, photo, refusal, save_image, succeed, summary, tiny, train
 
 pytestmark = pytest.mark.xdist_group("pages")
@@ -61,7 +62,7 @@ def run(tmp_path_factory, photos):
 def test_the_report_shows_the_run_and_keeps_names_as_text(browser, run, width):
     text, scores, first = visit(browser, run / "report.html", width), summary(run), metrics(run)[0]
     assert browser.title == f"{MARKUP} - cycletrain"
-    assert text.count(MARKUP) == 2
+    assert text.count(MARKUP) == 3
     assert (
         f"Generator {scores['psnr']:.2f} {scores['ssim']:.4f}\nBicubic {scores['bicubic_psnr']:.2f}" in text
     )
@@ -72,6 +73,20 @@ def test_the_report_shows_the_run_and_keeps_names_as_text(browser, run, width):
     assert row.startswith(f"cycle {first['gradients/degenerator/norm/cycle']:.3g} 1 ")
     assert row.endswith(f"{first['gradients/degenerator/cosine/cycle/identity']:+.2f}")
     assert browser.find_element("id", "kernel").get_property("naturalWidth") >= 280
+
+
+@pytest.mark.parametrize("width", [1280, 360])
+def test_the_calibration_page_shows_each_pair_and_keeps_names_as_text(browser, tmp_path, width):
+    folders = save(tmp_path, pairs(gaussian(2), 2, shift=[(0, 0.5), (0, -0.5)], names=NAMES[:2]))
+    for folder in folders:
+        (folder / "camera.png").rename(folder / f"{MARKUP}.png")
+    succeed("calibrate", *folders, "--output", tmp_path / "page.html")
+    assert f"{MARKUP} -0." in visit(browser, tmp_path / "page.html", width)
+    dots = [
+        float(each.get_attribute("cx")) for each in browser.find_elements("css selector", "#shifts circle")
+    ]
+    assert dots == pytest.approx([-0.5, 0.5], abs=0.05)
+    assert browser.find_element("id", "calibrated").get_property("naturalWidth") >= 280
 
 
 def test_the_slider_shows_true_pixels_on_each_side(browser, run):
@@ -137,7 +152,7 @@ def test_compare_ranks_a_sweep_and_shows_only_what_differs(sweep, tmp_path, monk
     assert ["/3", f"{scores['/3']:.3f}", "Supervised", "0.003"] in [[*row[1:3], *row[6:]] for row in rows]
     assert "warning" not in outcome.err
     page = (tmp_path / "compare.html").read_text()
-    assert "<img" not in page
+    assert "<img src=x" not in page
     assert MARKUP in html.unescape(page)
 
 

@@ -30,6 +30,7 @@ def edit_metadata(run, **changes):
     save_file(state, path, {key: value for key, value in (metadata | changes).items() if value is not None})
 
 
+@pytest.mark.slow
 def test_a_network_beside_the_user_plugs_in(tmp_path, photos):
     shutil.copy(ROOT / "tests/plugins.py", tmp_path / "my_networks.py")
     (tmp_path / "conf/generator").mkdir(parents=True)

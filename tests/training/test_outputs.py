@@ -11,12 +11,14 @@ from hydra.utils import instantiate
 from omegaconf import OmegaConf
 from PIL import Image
 
+from cycletrain.config.settings import WandbSettings
 from cycletrain.runs.folder import RunFolder
-from cycletrain.runs.settings import WandbSettings
-from cycletrain.runs.tracking import choose_mode
+from cycletrain.training.watch.tracking import choose_mode
 from tests.support import (
     COMMAND,
     assert_same_weights,
+    finish,
+    launch,
     metrics,
     refusal,
     snapshot,
@@ -41,6 +43,7 @@ def demo(tmp_path_factory):
     return run, done
 
 
+@pytest.mark.slow
 class TestDemoRun:
     pytestmark = pytest.mark.xdist_group("demo")
 
@@ -165,8 +168,8 @@ def test_nothing_that_exists_is_overwritten(tmp_path, photos):
 def test_a_live_run_refuses_a_second_process(tmp_path, photos):
     run = train(tmp_path, photos)
     with RunFolder(run).locked():
-        done = subprocess.run([*COMMAND, "train", f"resume={run}", "steps=8"], capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (
+        done = finish(launch("train", f"resume={run}", "steps=8"))
+    assert (done.status, done.err) == (
         2,
         f"error: Another process is training in {run}. Stop it first.\n",
     )

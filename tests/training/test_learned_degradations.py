@@ -41,12 +41,13 @@ def learned_kernel(run):
     return read_model(run)["degenerator"].rebuild(trust=False).kernel.detach().numpy()
 
 
+@pytest.mark.slow
 def test_two_pairs_give_away_a_lopsided_blur_and_its_noise(tmp_path, photos):
     lopsided = np.roll(SLANTED, 1, axis=1)
     words = ("recipe=few_pairs", *write_pairs(tmp_path, lopsided, 3, 200), f"data.extra_hr={photos}")
     run = tmp_path / "run"
-    said = succeed(*tiny(run, photos, *words, *SMALL, "steps=700", "wandb.mode=offline")).err
-    assert "none is held out" in said
+    said = succeed(*tiny(run, photos, *words, *SMALL, "steps=200", "wandb.mode=offline")).err
+    assert "the last 20% of each is held out" in said
     assert "Training on 2 images and 4 extra HR" in said
     assert np.linalg.norm(learned_kernel(run) - lopsided) < 0.2 * np.linalg.norm(lopsided)
     assert metrics(run)[-1]["train/noise/sigma"] == pytest.approx(3 * 219 / 255, rel=0.1)
@@ -73,6 +74,7 @@ def test_unrelated_images_give_away_a_slanted_blur_and_its_noise(tmp_path):
 
 
 @pytest.mark.parametrize("recipe", ["few_pairs", "unpaired"])
+@pytest.mark.slow
 def test_they_run_on_the_demo_photos_and_with_any_degenerator(tmp_path, recipe):
     words = (f"recipe={recipe}", "degenerator=conv", "color=rgb", "scale=3", "generator.depth=1")
     assert summary(train(tmp_path, "null", *words))["skipped_steps"] == 0
@@ -90,6 +92,8 @@ def test_they_run_on_the_demo_photos_and_with_any_degenerator(tmp_path, recipe):
             ["recipe=unpaired", "data.lr=PHOTOS", "+losses.noise.a.loss._target_=torch.nn.L1Loss"],
             "another's loss",
         ),
+        (["recipe=few_pairs", "data.extra_hr=PHOTOS", "calibration.jpeg=0"], "calibration.jpeg"),
+        (["+calibration={variation:0.1}"], "calibration is set"),
         (["data.extra_hr=PHOTOS"], "would not use it"),
         (["degradation=classic", "data.lr=PHOTOS"], "Give one of them."),
         (["degradation=classic", "degradation.scale=2"], "but returned (1, 3, 24, 24)."),

@@ -31,13 +31,15 @@ def test_held_out_images_are_never_trained_on(tmp_path, photos):
 
 def test_several_folders_train_together_even_with_the_same_names(tmp_path, photos):
     said = succeed(*tiny(tmp_path / "run", f"[{photos},{shutil.copytree(photos, tmp_path / 'more')}]")).err
-    assert "Training on 7 images" in said
+    assert "Training on 6 images" in said  # Neither the one that is held out, nor its copy.
     succeed("train", f"resume={tmp_path / 'run'}", "steps=5")
 
 
 def test_one_image_trains_and_says_what_its_score_means(tmp_path):
     save_image(tmp_path / "hr/only.png", photo("coffee"))
-    assert "scores are of the training image" in succeed(*tiny(tmp_path / "run", tmp_path / "hr")).err
+    assert "the last 20% of each is held out" in succeed(*tiny(tmp_path / "run", tmp_path / "hr")).err
+    said = succeed(*tiny(tmp_path / "whole", tmp_path / "hr", "data.val_share=0")).err
+    assert "scores are of the training images" in said
 
 
 def test_training_and_validation_problems_share_one_message(tmp_path, photos):
@@ -55,6 +57,7 @@ def test_training_and_validation_problems_share_one_message(tmp_path, photos):
 
 
 @pytest.mark.parametrize("flip", ["auto", "true"])
+@pytest.mark.slow
 def test_supplied_lr_teaches_a_lopsided_blur_unless_flips_mirror_it(tmp_path, flip):
     kernel = np.zeros((6, 6))
     kernel[2:4, 2:6] = 1 / 8

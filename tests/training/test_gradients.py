@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.amp import GradScaler
 
-from cycletrain.recipes.measuring import Measuring
+from cycletrain.training.step.gradients import TermGradients
 from tests.recipes import reference
 from tests.recipes.test_recipes import ADAM, attach, batches_of, make_recipe, networks_of
 from tests.support import metrics, succeed, summary, tiny, train
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 def measured(recipe, batch, how):
     attach(recipe, "cpu", GradScaler("cpu", init_scale=512.0))
-    getattr(Measuring(recipe, lambda: recipe.training_step(batch), 1), how)()
+    getattr(TermGradients(recipe, lambda: recipe.training_step(batch), 1), how)()
     counts = recipe.tally.take().items()
     return {name.removeprefix("gradients/"): count.mean for name, count in counts if "gradients/" in name}
 

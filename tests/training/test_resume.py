@@ -1,6 +1,4 @@
-import os
 import shutil
-import subprocess
 
 import pytest
 import torch
@@ -8,9 +6,11 @@ import yaml
 
 from cycletrain.runs.metrics_file import MetricsFile
 from tests.support import (
-    COMMAND,
+    NARROW,
     assert_same_weights,
     cycletrain,
+    finish,
+    launch,
     metrics,
     needed_folders,
     refusal,
@@ -44,17 +44,18 @@ def assert_same_run(first, second):
 @pytest.mark.parametrize(
     "words",
     [
-        ["recipe=cycle", "ema_decay=0.9", "precision=fp16"],
+        ["recipe=cycle", "ema_decay=0.9", "precision=fp16", "degenerator.width=8"],
         ["recipe=supervised", *OWN_GENERATOR],
         ["recipe=dual", "accumulate=2", "color=rgb", "degenerator=linear", "precision=bf16"],
         ["recipe=few_pairs", "color=rgb"],
-        ["recipe=unpaired", "precision=fp16"],
+        ["recipe=unpaired", "precision=fp16", "critic.width=4"],
         ["recipe=adversarial", "critic.width=4", "losses.critic.r1.every=3"],
         ["recipe=supervised", "degradation=classic"],
     ],
 )
 def test_a_run_stopped_in_mid_batch_resumes_to_the_unbroken_one(tmp_path, photos, monkeypatch, words):
     words = [
+        *(() if OWN_GENERATOR[0] in words else NARROW),
         *words,
         *needed_folders(words, photos),
         SIGNAL_AT_7,
@@ -79,14 +80,11 @@ def test_a_run_stopped_in_mid_batch_resumes_to_the_unbroken_one(tmp_path, photos
 @pytest.mark.slow
 def test_a_killed_process_resumes_to_the_unbroken_run(tmp_path, photos, name, status, every):
     words = [SIGNAL_AT_7, "steps=12", "log_every=2", f"checkpoint_every={every}"]
-    command = [*COMMAND, *tiny(tmp_path / "run", photos, *words, "wandb.mode=offline")]
-    assert (
-        subprocess.run(command, env=os.environ | {"SEND_SIGNAL": name}, capture_output=True).returncode
-        == status
-    )
+    killed = finish(launch(*tiny(tmp_path / "run", photos, *words, "wandb.mode=offline"), SEND_SIGNAL=name))
+    assert killed.status == status, killed.err
     succeed("train", f"resume={tmp_path / 'run'}", "trust=true")
     assert_same_run(tmp_path / "run", train(tmp_path / "unbroken", photos, *words))
-    assert len({path.name[-8:] for path in tmp_path.glob("run/wandb/offline-*")}) == 1
+    assert len({path.name for path in tmp_path.glob("run/wandb/offline-*/*.wandb")}) == 1  # run-<id>.wandb
 
 
 def test_a_finished_run_extends_in_the_same_wandb_run(tmp_path, photos):
@@ -187,11 +185,11 @@ class TestInitFrom:
     def test_the_model_brings_its_weights_architecture_scale_and_colour(self, run, tmp_path, photos, model):
         tuned = train(tmp_path / "tuned", photos, f"init_from={run / model}", *self.FROZEN, "ema_decay=0.9")
         assert_same_weights(tuned, run)
-        assert metrics(tuned)[0]["step"] == 1
+        assert [row["step"] for row in metrics(tuned)] == [0, 1, 4]
 
     def test_a_weights_file_starts_one_network_at_a_lower_rate(self, run, tmp_path, photos):
         tuned = train(tmp_path / "tuned", photos, f"init_from={run / 'generator.safetensors'}", "steps=1")
-        assert metrics(tuned)[0]["train/generator/learning_rate"] == 2e-4
+        assert metrics(tuned)[1]["train/generator/learning_rate"] == 2e-4
         torch.testing.assert_close(
             weights(tuned)["generator"], weights(run)["generator"], rtol=0, atol=2.1e-4
         )

@@ -28,6 +28,7 @@ from tests.support import (
 EVERY_2 = ("steps=6", "checkpoint_every=2", "log_every=1")
 
 
+@pytest.mark.slow
 def test_a_few_random_kills_resume_to_the_same_run():
     script = [sys.executable, ROOT / "scripts/kill_and_resume.py"]
     outcome = finish(launch("--kills=2", "--recipes=unpaired", command=script))
@@ -61,13 +62,14 @@ def test_a_disk_that_takes_nothing_leaves_the_checkpoint_whole(tmp_path, photos,
     run = train(tmp_path / "run", photos, *EVERY_2)
     before = (run / "last.ckpt").read_bytes()
     if fault == "full":  # A limit on a file's size fails a write just as a full disk does.
-        tool, wrapper = "prlimit", ["prlimit", f"--fsize={len(before) // 2}"]
+        limit = f"import resource as r; r.setrlimit(r.RLIMIT_FSIZE, [{len(before) // 2}] * 2)"
+        command = [sys.executable, "-c", f"{limit}; import cycletrain.__main__"]
     else:
         run.chmod(0o555)
-        tool, wrapper = "setpriv", ["setpriv", "--bounding-set=-dac_override"] if os.geteuid() == 0 else []
-    if wrapper and not shutil.which(tool):
-        pytest.skip(f"needs {tool}")
-    outcome = finish(launch("train", f"resume={run}", "steps=10", command=[*wrapper, *COMMAND]))
+        command = ["setpriv", "--bounding-set=-dac_override"] * (os.geteuid() == 0) + COMMAND
+    if not shutil.which(command[0]):
+        pytest.skip(f"needs {command[0]}")
+    outcome = finish(launch("train", f"resume={run}", "steps=10", command=command))
     run.chmod(0o755)
     assert (outcome.status, "Traceback" in outcome.err) == (2, False), outcome.err
     assert f"error: {run}" in outcome.err
@@ -98,6 +100,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(tmp_path, photos, dam
     assert f"init_from={run}" in refusal("train", f"resume={run}")
 
 
+@pytest.mark.slow
 def test_running_out_of_memory_names_the_keys(tmp_path, photos):
     term = "+losses.generator.own.loss={_target_:tests.plugins.OnOneRank,at:[3]}"
     outcome = finish(launch(*tiny(tmp_path, photos, *EVERY_2, term), FAULT="0:memory"))
@@ -108,6 +111,7 @@ def test_running_out_of_memory_names_the_keys(tmp_path, photos):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="finds wandb's service through /proc")
+@pytest.mark.slow
 def test_training_outlives_wandbs_service(tmp_path, photos, monkeypatch):
     monkeypatch.delenv("WANDB_SERVICE", raising=False)  # Or it shares the service of an earlier test.
     term = "+losses.generator.own.loss={_target_:tests.plugins.KillsChildren,at:[2]}"

@@ -1,6 +1,11 @@
 import pytest
 
-from tests.support import metrics, refusal, succeed, summary, tiny
+from tests.support import NARROW, metrics, refusal, succeed, summary
+from tests.support import tiny as full_width
+
+
+def tiny(folder, photos, *words):
+    return full_width(folder, photos, *NARROW, "scale=2", "degenerator.width=4", *words)
 
 
 def own_term(network, kind, at="null"):

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from cycletrain.errors import Refusal
-from cycletrain.runs.hardware import Hardware
+from cycletrain.training.build.hardware import Hardware
 from tests.support import succeed, summary
 
 
@@ -25,6 +25,7 @@ def test_auto_picks_the_gpu_and_its_best_precision(monkeypatch, gpu, bf16, expec
 
 
 @pytest.mark.gpu
+@pytest.mark.speed
 @pytest.mark.parametrize("recipe", ["cycle", "supervised", "dual"])
 def test_half_precision_ends_within_a_twentieth_of_a_decibel_of_fp32(tmp_path, recipe):
     scores = {}
