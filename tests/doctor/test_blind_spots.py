@@ -169,3 +169,44 @@ while True:
     assert "No overflow occurred, so `partial-step` was not tested" in text
     assert "`wrong-mode` was not tested" in text and "Raise --steps" in text
     assert "Run a second time on copies, it raises IndexError" in text and "No faults found" in text
+
+
+@pytest.mark.parametrize(
+    ("validations", "tested"), [((), False), ((0,), False), ((5,), True), ((0, 5), True)]
+)
+def test_a_validation_before_any_training_does_not_test_the_mode(tmp_path, validations, tested):
+    code = f"""
+network = torch.nn.Sequential(one, torch.nn.Dropout())
+for step in range(100):
+    if step in {validations}:
+        with torch.no_grad():
+            network.eval()(x)
+        network.train()
+    first.zero_grad(), second.zero_grad()
+    two(network(x)).square().mean().backward()
+    first.step(), second.step()
+"""
+    text = said(diagnose(script(tmp_path, PAIR + code))[0])
+    assert "No faults found" in text
+    assert ("`wrong-mode` was not tested" not in text) == tested
+
+
+@pytest.mark.parametrize("steps", [10, 20])
+def test_an_unused_sum_is_one_finding_that_names_each_term_and_counts_each_step(tmp_path, steps):
+    code = """
+while True:
+    real_loss = (one(x) - 1).square().mean()
+    fake_loss = one(-x).square().mean()
+    wrong_loss = one(2 * x).abs().mean()
+    total_loss = real_loss + fake_loss + wrong_loss
+    first.zero_grad(), second.zero_grad()
+    two(one(x)).square().mean().backward()
+    first.step(), second.step()
+    total_loss.item()
+"""
+    path = script(tmp_path, PAIR + code)
+    (found,) = diagnose(path, steps=steps)[0].findings
+    line = path.read_text().splitlines().index("    real_loss = (one(x) - 1).square().mean()") + 1
+    assert (found.kind, found.line) == ("unused-loss", line)
+    assert f"in {steps} steps" in found.message
+    assert f"{path.name}:{line + 1} and {path.name}:{line + 2}" in found.message

@@ -98,7 +98,8 @@ class Modes(Check):
             use.reached = True
             if backward.accumulates:
                 self._trains |= use.active
-                self._tested |= use.layer.validated
+                # One that precedes all training, such as Lightning's sanity check, is not the loop's own.
+                self._tested |= use.layer.validated and bool(use.layer.trained_by)
                 if use.active:
                     use.layer.trained_by.add(backward.stack)
                     use.layer.validated = False
@@ -110,7 +111,7 @@ class Modes(Check):
 
     def finish(self, *, ran_to_end: bool) -> None:
         if self._trains and not self._tested and not ran_to_end:
-            self.untested.append("No training came after a validation, so `wrong-mode` was not tested.")
+            self.untested.append("No validation came between two steps, so `wrong-mode` was not tested.")
         steps = min((owner.applied for owner in self.ledger.owners if owner.applied), default=0)
         for (name, place), seen in self._noisy_scores.items():
             if len(seen) <= steps / 2:  # At every step, it is part of the method.

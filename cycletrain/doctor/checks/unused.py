@@ -3,12 +3,12 @@
 import re
 import weakref
 from collections import defaultdict, deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
 from cycletrain.doctor.checks.base import Check
-from cycletrain.doctor.findings import Findings, finding
+from cycletrain.doctor.findings import Finding, Findings, finding
 from cycletrain.doctor.graph import Graph, Stamp, children, is_layer, stamp_of, sum_ends
 from cycletrain.doctor.ledger import Ledger, listing
 from cycletrain.doctor.places import Place, call_stack, here
@@ -124,10 +124,19 @@ class UnusedLosses(Check):
                     line.steps.add(term.step)
 
     def finish(self, *, ran_to_end: bool) -> None:
+        sums: dict[Place, dict[Place, Finding]] = defaultdict(dict)
         for line in self._lines.values():
             unused = not line.used or line.overwritten >= max(_FEWEST, _SHARE_OF_STEPS * len(line.steps))
-            if unused and line.example is not None and len(line.steps) >= _FEWEST:
-                self._judge(line, line.example)
+            term = line.example if unused and len(line.steps) >= _FEWEST else None
+            if term is not None and (found := self._judge(line, term)):
+                sums[[term.stack[0], *term.places][-1]].setdefault(Place(found.file, found.line), found)
+        for end, terms in sums.items():
+            first, *others = terms
+            found = terms[first]
+            if others:
+                also = f"No backward reached what is built at {' and '.join(map(str, others))} either."
+                found = replace(found, message=f"{found.message} {also}")
+            self.findings.add(found, end)
 
     def _follow(self, call: Operation, made: Stamp) -> None:
         node = call.output.grad_fn
@@ -151,31 +160,33 @@ class UnusedLosses(Check):
                 term.places[call.place] = None
                 made.tags = (*made.tags, term)
 
-    def _judge(self, line: _Line, term: _Term) -> None:
+    def _judge(self, line: _Line, term: _Term) -> Finding | None:
         owners = [each for each in self.ledger.owners if each.bits & term.bits and each.applied >= _FEWEST]
         places = [*term.stack[:2], *term.places]
         names = [(name, place) for place in places for name in assigned_names(place)]
         if not owners or any(_A_METRIC.search(name.lower()) for name, _ in names):
-            return
+            return None
         named = [place for name, place in names if _A_LOSS.search(name.lower())]
         logged = line.read or any(is_logged(name, place) for name, place in names)
         # Less often, a logged loss is a validation.
         often = len(line.steps) >= min(_SHARE_OF_STEPS * min(each.applied for each in owners) - 1, 1000)
         if (logged and not (named and often)) or (term.is_plain_mean and not named):
-            return
+            return None
         if line.read and self.findings.has("dead-loss-term"):  # It was read out, and came back as a constant.
-            return
+            return None
         self.ledger.behind_dead_terms |= term.bits
+        # The latest step's graph is still alive, so its term is not among the dropped ones.
+        alive = (each for each in self._pending if each.stack[0] == term.stack[0] and not each.used)
+        steps = line.steps.union(each.step for each in alive if each.step < self._steps)
         message = (
-            f"This loss was built with a graph in {len(line.steps)} steps, and no backward reached it, so it "
+            f"This loss was built with a graph in {len(steps)} steps, and no backward reached it, so it "
             f"trains nothing. It depends on {listing(self.ledger.with_bits(term.bits))}."
         )
         if line.used:
             message += " This line runs several times per step, and only its last result goes backward."
         fix = "Add it to the loss that goes backward, or else compute it under torch.no_grad()."
         fine_if = "it is only there to be logged" if logged else "it is left over"
-        found = finding("unused-loss", (named or places)[0], message, fix, fine_if=fine_if)
-        self.findings.add(found, [term.stack[0], *term.places][-1])
+        return finding("unused-loss", (named or places)[0], message, fix, fine_if=fine_if)
 
 
 def _terms(stamp: Stamp | None) -> list[_Term]:
