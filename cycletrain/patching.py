@@ -1,4 +1,4 @@
-"""Standing in for an attribute of another library, where it offers no argument or hook."""
+"""Standing in for an attribute, for the length of a block."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,12 +7,12 @@ from typing import Any
 
 @contextmanager
 def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    original = vars(owner).get(name)
+    is_own, original = name in vars(owner), vars(owner).get(name)
     setattr(owner, name, value)
     try:
         yield
     finally:
-        if original is None:
-            delattr(owner, name)
-        else:
+        if is_own:
             setattr(owner, name, original)
+        else:
+            delattr(owner, name)

@@ -31,6 +31,7 @@ from cycletrain.config.helpers import references
 from cycletrain.config.overrides import explain
 from cycletrain.config.terms import displace_rivals
 from cycletrain.errors import Refusal, cause_of, refuse_all
+from cycletrain.patching import replaced
 
 __all__ = ["BasicSweeper", "FileConfigSource", "Hydra", "get_args_parser", "hydra_app", "start"]
 
@@ -99,11 +100,8 @@ def start(app: Hydra, config: DictConfig, task: TaskFunction, *, sweep: bool) ->
         with redirect_stderr(io.StringIO()):
             return loud.fget(job)
 
-    JobReturn.return_value = loud.getter(quietly)  # type: ignore[method-assign]
-    try:
+    with replaced(JobReturn, "return_value", loud.getter(quietly)):
         (app.multirun if sweep else app.run)(config.hydra.job.config_name, task, [])
-    finally:
-        JobReturn.return_value = loud  # type: ignore[method-assign]
 
 
 def _check(folder: Path | None) -> None:

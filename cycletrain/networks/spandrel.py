@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cycletrain.errors import Refusal, nearest
+from cycletrain.patching import replaced
 
 # What its architectures call these two.
 _SCALE_NAMES = ("upscale", "scale", "upscaling_factor", "upscale_factor", "up_scale")
@@ -66,8 +67,7 @@ class Spandrel(nn.Module):
                 # That crashes the exporter, so an earlier call's result is used.
                 for module in self.modules():
                     if hasattr(module, "update_params"):
-                        vars(module)["update_params"] = lambda: None
-                        stack.callback(vars(module).pop, "update_params")
+                        stack.enter_context(replaced(module, "update_params", lambda: None))
                 yield
                 return
             kept = [(parameter, parameter.data) for parameter in self.parameters()]

@@ -11,6 +11,7 @@ from torch.amp import GradScaler
 
 from cycletrain.bugs.live import Struck
 from cycletrain.errors import Refusal
+from cycletrain.patching import replaced
 
 
 class Fault:
@@ -47,10 +48,7 @@ class Fault:
             yield
 
     def replace(self, owner: object, name: str, value: object) -> None:
-        own = vars(owner)
-        undo = (own.__setitem__, name, own[name]) if name in own else (own.pop, name)
-        self.until_the_step_ends.callback(*undo)
-        own[name] = value
+        self.until_the_step_ends.enter_context(replaced(owner, name, value))
 
     def wrap_term(
         self, term: Any, around: Callable[[Callable[..., Tensor], tuple[Tensor, ...]], Tensor]

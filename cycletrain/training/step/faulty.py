@@ -11,6 +11,7 @@ from cycletrain.engine.fast.declining import Unfreezable
 from cycletrain.engine.fast.trials import Trials
 from cycletrain.engine.meter import PREFIX
 from cycletrain.errors import Refusal
+from cycletrain.patching import replaced
 from cycletrain.training.build.job import Job
 from cycletrain.training.step.stepper import Stepper
 
@@ -73,11 +74,8 @@ class FaultyStepper(Stepper):
                 grads = [torch.zeros_like(each) if each.grad is None else each.grad for each in parameters]
                 found[name] = found.get(name, 0) + torch.cat([each.flatten().double() for each in grads])
 
-        updater.call_hook = note
-        try:
+        with replaced(updater, "call_hook", note):
             yield found
-        finally:
-            updater.call_hook = call_hook
 
 
 def _distance(found: Tensor | None, right: Tensor | None) -> float:

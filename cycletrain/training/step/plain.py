@@ -19,6 +19,7 @@ from cycletrain.engine.internals import tree_map_only
 from cycletrain.engine.lightning import standing_at
 from cycletrain.engine.managed import Managed
 from cycletrain.engine.meter import PREFIX as GRADIENTS
+from cycletrain.patching import replaced
 from cycletrain.recipes.base.recipe import USERS, Recipe
 from cycletrain.recipes.base.terms import Term
 
@@ -96,13 +97,8 @@ class PlainStep(Subject):
         with standing_at(self.recipe, step):
             yield
 
-    @contextmanager
-    def halved(self) -> Iterator[None]:
-        self._halved = True
-        try:
-            yield
-        finally:
-            self._halved = False
+    def halved(self) -> AbstractContextManager[None]:
+        return replaced(self, "_halved", True)
 
     def readings(self, change: Change) -> Outcome:
         recipe, logged = self.recipe, {name: count.mean for name, count in self.recipe.tally.take().items()}
@@ -142,7 +138,7 @@ class PlainStep(Subject):
         return self._steps * variants.count(self.variant(step)) // len(variants)
 
     def terms(self) -> Mapping[str, Callable[[], AbstractContextManager[None]]]:
-        return {name: partial(_without, term) for name, term in self._terms().items()}
+        return {name: partial(replaced, term, "weight", 0.0) for name, term in self._terms().items()}
 
     def _terms(self) -> dict[str, Term]:
         setups = self.recipe.network_setups.items()
@@ -152,12 +148,3 @@ class PlainStep(Subject):
         """It still divides into the micro-batches."""
         parts = self.recipe._accumulate
         return values[: parts * max(len(values) // parts // 2, 1)]
-
-
-@contextmanager
-def _without(term: Term) -> Iterator[None]:
-    weight, term.weight = term.weight, 0.0
-    try:
-        yield
-    finally:
-        term.weight = weight

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from omegaconf import DictConfig
 
-from cycletrain.config.monitor import DIRECTIONS
+from cycletrain.config.monitor import DEFAULT_MONITOR, DIRECTIONS
 from cycletrain.config.overrides import key_of
 from cycletrain.errors import Refusal, nearest
 
@@ -19,7 +19,7 @@ def class_of(plugin: DictConfig) -> str:
 def steer_optuna(config: DictConfig, swept: list[str], folder: Path) -> None:
     sweeper, monitor, mode = (
         config.hydra.sweeper,
-        config.get("monitor", "val/psnr"),
+        config.get("monitor", DEFAULT_MONITOR),
         config.get("monitor_mode"),
     )
     if {"monitor", "monitor_mode"} & set(swept):
