@@ -91,6 +91,8 @@ def test_a_recipe_needs_neither_images_nor_a_generator(tmp_path):
         ("scale=2", "gives pairs of 20x20 and 20x20 pixels, but scale is 2"),
         ("data.hr=photos", "data.hr is for folders"),
         ("+metrics.psnr._target_=tests.recipes.own.largest_error", "needs another name"),
+        ("+metrics.linear_psnr._target_=tests.recipes.own.largest_error", "needs another name"),
+        ("+metrics.made_lr._target_=tests.recipes.own.largest_error", "needs another name"),
         ("+metrics.rows._target_=tests.recipes.own.total_variation", "metrics.rows must make one number"),
         ("+callbacks.bar._target_=lightning.pytorch.callbacks.TQDMProgressBar", "has its own progress bar"),
         ("+callbacks.net._target_=torch.nn.ReLU", "must be a lightning.pytorch Callback"),

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.loggers import Logger
 
+from cycletrain.config.monitor import OUR_SCORES, summary_key
 from cycletrain.config.settings import Settings
 from cycletrain.config.targets import build, build_callable
 from cycletrain.errors import Refusal
@@ -14,9 +15,10 @@ from cycletrain.training.build.hooks import refuse_unfit_callbacks
 _Kind = TypeVar("_Kind")
 # Ours, in metrics.csv or summary.json.
 _TAKEN = {
-    *(f"{of}{score}" for of in ("", "bicubic_", "round_trip_", "degenerator_") for score in ("psnr", "ssim")),
+    *map(summary_key, OUR_SCORES),
     *("degenerator", "round_trip", "samples", "kernel", "steps", "skipped_steps", "loss_scale", "device"),
     *("precision", "compiled", "captured", "versions", "format_version", "steps_per_second"),
+    *("bug", "made_lr", "stopped_by"),
 }
 
 
