@@ -20,13 +20,14 @@ examples:
   cycletrain train -m seed=0,1,2 monitor=val/ssim hydra/launcher=joblib
 
 groups:
-  recipe       cycle, supervised, dual, few_pairs, unpaired, adversarial, cyclegan
+  recipe       cycle, supervised, dual, few_pairs, unpaired, adversarial, texture, cyclegan
   generator    small, compact, edsr, rrdb, spandrel
-  degenerator  conv, linear, linear_wide, blur
-  critic       patch, unet, texture
+  degenerator  conv, linear, linear_wide, blur, calibrated, lens
+  critic       patch, unet, texture, detail
   gan          non_saturating, hinge, least_squares, relativistic, wgan_gp
   degradation  classic, realesrgan
-  experiment   overfit, div2k, speedrun_cpu, speedrun_gpu, tune_losses, or your own through --config-dir
+  experiment   overfit, div2k, speedrun_cpu, speedrun_gpu, texture_cpu, texture_gpu, tune_losses,
+               or your own through --config-dir
 
 `cycletrain train --cfg job` prints every key with its value."""
 
