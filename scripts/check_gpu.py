@@ -19,7 +19,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 # The slowest to compile come first.
-RECIPES = ("unpaired", "adversarial", "cyclegan", "few_pairs", "cycle", "dual", "supervised")
+RECIPES = ("unpaired", "adversarial", "cyclegan", "few_pairs", "texture", "cycle", "dual", "supervised")
 GENERATORS = ("small", "compact", "edsr", "rrdb")
 SIDE_BY_SIDE = ("tests", *RECIPES, "resume")
 TIMED = ("speedrun_gpu", *(f"benchmark_{name}" for name in GENERATORS))

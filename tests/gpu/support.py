@@ -22,6 +22,8 @@ def small(recipe, photos):
         words += ["scale=1", "recipe.history=12"]
     if recipe in ("adversarial", "unpaired", "cyclegan"):
         words += ["critic.width=4", "critic.depth=1"]
+    if recipe == "texture":
+        words.append("critic.width=4")
     if recipe == "adversarial":
         words.append("losses.generator.perceptual.weight=0")
     return [*words, *needed_folders(words, photos)]

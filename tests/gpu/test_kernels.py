@@ -15,6 +15,7 @@ CASES = {
     "dual": ("dual", "precision=fp32", "degradation=classic"),
     "supervised": ("supervised", *LEAN, "degradation=realesrgan"),
     "cyclegan": ("cyclegan",),
+    "texture": ("texture",),
     "few_pairs": ("few_pairs",),
     "unpaired": ("unpaired", "losses.generator.cycle.every=1"),
     "wgan_gp": ("adversarial", "gan=wgan_gp", "losses.critic.r1={every:1,weight:1}", *NO_SSIM),

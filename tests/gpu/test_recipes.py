@@ -33,6 +33,8 @@ CASES = {
     ),
     "unpaired": ("unpaired", "precision=bf16", "gan=least_squares", "losses.generator.cycle.every=1"),
     "cyclegan": ("cyclegan", "precision=bf16"),
+    # In bf16, rounding alone moves its terms' cosines by tenths within these steps.
+    "texture": ("texture", "precision=fp32"),
     "lazy_r1": ("adversarial", "precision=bf16", "losses.critic.r1={every:3,weight:50}"),
     "wgan_gp": ("adversarial", "precision=fp32", "critic=unet", "gan=wgan_gp"),
 }
