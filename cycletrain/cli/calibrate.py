@@ -5,6 +5,7 @@ import logging
 from pathlib import Path
 
 from cycletrain.errors import Refusal, printable, refuse_all
+from cycletrain.scales import SCALES
 
 logger = logging.getLogger(__name__)
 
@@ -12,7 +13,7 @@ logger = logging.getLogger(__name__)
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("hr_dir", metavar="HR_DIR", type=Path, help="the sharp images")
     parser.add_argument("lr_dir", metavar="LR_DIR", type=Path, help="their partners, from the camera")
-    parser.add_argument("--scale", type=int, choices=(1, 2, 3, 4, 8), help="default: what the sizes say")
+    parser.add_argument("--scale", type=int, choices=SCALES, help="default: what the sizes say")
     parser.add_argument(
         "--output",
         metavar="FILE",

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from cycletrain.errors import Refusal, refuse_all
+from cycletrain.scales import SCALES
 
 logger = logging.getLogger(__name__)
 
@@ -17,7 +18,7 @@ _SHEET = Path("contact-sheet.png")
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("hr", metavar="HR", type=Path, help="a folder, a zip archive, a glob or a list file")
     parser.add_argument("lr", metavar="LR", type=Path, nargs="?", help="its partners; it may be HR again")
-    parser.add_argument("--scale", type=int, choices=(1, 2, 3, 4, 8), help="default: what the sizes say")
+    parser.add_argument("--scale", type=int, choices=SCALES, help="default: what the sizes say")
     parser.add_argument("--val-hr", metavar="HR", type=Path, help="validation images, to look for leaks")
     parser.add_argument("--val-lr", metavar="LR", type=Path, help="their partners")
     parser.add_argument("--output", metavar="FILE", type=Path, help=f"the contact sheet (default: {_SHEET})")

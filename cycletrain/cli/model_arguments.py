@@ -2,6 +2,8 @@
 
 import argparse
 
+from cycletrain.scales import SCALES
+
 
 def add_model(parser: argparse.ArgumentParser, *, bicubic: bool = True) -> None:
     kinds = (
@@ -9,7 +11,7 @@ def add_model(parser: argparse.ArgumentParser, *, bicubic: bool = True) -> None:
     )
     parser.add_argument("model", metavar="MODEL", help=kinds)
     if bicubic:
-        parser.add_argument("--scale", type=int, choices=(1, 2, 3, 4, 8), help="needed for bicubic")
+        parser.add_argument("--scale", type=int, choices=SCALES, help="needed for bicubic")
     parser.add_argument("--trust", action="store_true", help="let MODEL build a class that is not ours")
 
 

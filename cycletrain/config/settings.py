@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Mapping
 from datetime import timedelta
 from pathlib import Path
-from typing import Annotated, Any, Final, Literal, get_args
+from typing import Annotated, Any, Final, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
@@ -17,6 +17,7 @@ from cycletrain.config.defaults import GROUPS
 from cycletrain.config.keys import Config, is_under, leaves
 from cycletrain.config.monitor import DEFAULT_MONITOR, DIRECTIONS, PERCEPTUAL, Direction, Monitor, Perceptual
 from cycletrain.errors import Refusal, nearest, refuse_all
+from cycletrain.scales import Scale
 
 FORMAT_VERSION: Final = 1
 """Of all that a run stores. `docs/runs.md` describes the format."""
@@ -67,8 +68,6 @@ def seconds_of(duration: Any) -> float:
     return seconds
 
 
-Scale = Literal[1, 2, 3, 4, 8]
-SCALES: tuple[int, ...] = get_args(Scale)
 Count = Annotated[int, BeforeValidator(_number), Field(ge=1)]
 Number = Annotated[float, BeforeValidator(_number), Field(allow_inf_nan=False)]
 Location = Annotated[str, BeforeValidator(_absolute)]

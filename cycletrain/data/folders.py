@@ -16,6 +16,7 @@ from cycletrain.errors import Refusal, printable, refuse_all
 from cycletrain.images.archive import File
 from cycletrain.images.arrays import ImagePair, crop_to_multiple, narrow
 from cycletrain.images.read import read_image, read_size
+from cycletrain.scales import SCALES, SCALES_IN_WORDS
 
 logger = logging.getLogger(__name__)
 
@@ -94,10 +95,10 @@ def scale_between(hr_place: Path, lr_place: Path) -> int:
     refuse_all("The data", [problem for each in groups if not each.sources for problem in each.problems])
     hr, lr = (median(math.prod(each.size) for each in group.sources) for group in groups)
     ratio = (hr / lr) ** 0.5
-    if round(ratio) not in (1, 2, 3, 4, 8):
+    if round(ratio) not in SCALES:
         raise Refusal(
             f"The images in {hr_place} are {ratio:.2g} times as wide as those in {lr_place}, but the scale "
-            f"must be 1, 2, 3, 4 or 8.{' Name the HR folder first.' * (ratio < 1)}"
+            f"must be {SCALES_IN_WORDS}.{' Name the HR folder first.' * (ratio < 1)}"
         )
     return round(ratio)
 
@@ -165,7 +166,7 @@ def _size_problems(wrong: dict[str, tuple[File, File, Size, Size]], scale: int) 
         f"{size[1] // scale}x{size[0] // scale}."
         for large, small, size, its in wrong.values()
     ]
-    for other in (1, 2, 3, 4, 8) if wrong else ():
+    for other in SCALES if wrong else ():
         if all(fits(size, its, other) for _, _, size, its in wrong.values()):
             cause = "is stored at HR's size" if other == 1 else f"is for scale {other}"
             more = f" The same goes for {len(wrong) - 1} more." * (len(wrong) > 1)

@@ -8,12 +8,13 @@ from typing import TypeAlias
 from cycletrain.data.locations import LeftOut, Located, Side
 from cycletrain.data.rules import SAYS_LR, Rule, find_rules
 from cycletrain.images.archive import File
+from cycletrain.scales import SCALES
 
 Size: TypeAlias = tuple[int, int]
 
 # DIV2K names the LR of 0001.png 0001x4.png.
 _SCALE_SUFFIX = re.compile(r"(?P<stem>.+?)_?[xX](?P<scale>\d)")
-_SCALES = (2, 3, 4, 8)
+_SHRINKING = [scale for scale in SCALES if scale > 1]
 _MOST_VERSIONS = 8
 
 
@@ -154,7 +155,7 @@ def one_side(found: Located, sizes: Mapping[File, Size], side: Side) -> tuple[Lo
 
     def is_smaller(name: str, other: str) -> bool:
         small, large = left.get(other), left[name]
-        return small is not None and small != large and any(fits(large, small, each) for each in _SCALES)
+        return small is not None and small != large and any(fits(large, small, each) for each in _SHRINKING)
 
     def is_alike(name: str, other: str) -> bool:
         return other != name and left.get(other) == left[name]

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from torch import nn
 
-from cycletrain.config.settings import SCALES
 from cycletrain.engine.device import best_device
 from cycletrain.errors import Refusal
 from cycletrain.runs.folder import RunFolder
 from cycletrain.runs.weights import SavedNetwork, read_model
+from cycletrain.scales import SCALES, SCALES_IN_WORDS
 
 
 class OpenedModel:
@@ -22,7 +22,7 @@ class OpenedModel:
         self.saved: dict[str, SavedNetwork] = {}
         if model == "bicubic":
             if scale not in SCALES:
-                raise Refusal("bicubic needs --scale: 1, 2, 3, 4 or 8.")
+                raise Refusal(f"bicubic needs --scale: {SCALES_IN_WORDS}.")
         else:
             self.saved = read_model(Path(model), trust=trust)
             first = next(iter(self.saved.values()))

@@ -3,6 +3,7 @@
 from torch import nn
 
 from cycletrain.errors import Refusal
+from cycletrain.scales import SCALES_IN_WORDS
 
 
 def conv3x3(inputs: int, outputs: int, gain: float | None = None) -> nn.Conv2d:
@@ -19,5 +20,5 @@ def upscaling_stages(scale: int) -> list[int]:
     """The factors by which a progressive upsampler reaches `scale`."""
     stages = {1: [], 2: [2], 3: [3], 4: [2, 2], 8: [2, 2, 2]}
     if scale not in stages:
-        raise Refusal(f"scale is {scale!r}, but must be 1, 2, 3, 4 or 8.")
+        raise Refusal(f"scale is {scale!r}, but must be {SCALES_IN_WORDS}.")
     return stages[scale]

@@ -7,12 +7,13 @@ from typing import Any
 
 from cycletrain.config.compose import Request
 from cycletrain.config.keys import Config, copy_key, differences, is_under, leaves
-from cycletrain.config.settings import OWN_KEYS, SCALES, Settings, check_settings
+from cycletrain.config.settings import OWN_KEYS, Settings, check_settings
 from cycletrain.config.targets import require_trust
 from cycletrain.errors import Refusal, refuse_all
 from cycletrain.runs.checkpoint import RECORD_KEY, read_latest
 from cycletrain.runs.folder import RunFolder
 from cycletrain.runs.weights import SavedNetwork, read_model
+from cycletrain.scales import SCALES, SCALES_IN_WORDS
 
 # Folders may move. That they still hold the same training images is checked once they are read.
 _MAY_CHANGE_ON_RESUME = (
@@ -63,7 +64,7 @@ def _fine_tune(request: Request, settings: Settings) -> Start:
     inherited: Config = {}
     for name, saved in weights.items():
         if saved.scale not in SCALES:
-            raise Refusal(f"{saved.path} has scale {saved.scale}, but training needs 1, 2, 3, 4 or 8.")
+            raise Refusal(f"{saved.path} has scale {saved.scale}, but training needs {SCALES_IN_WORDS}.")
         for key, value in (("scale", saved.scale), ("color", saved.color)):
             if request.chose(key) and getattr(settings, key) != value:
                 raise Refusal(
