@@ -1,6 +1,8 @@
 """A training image that may or may not have been decoded yet, and decoding many at once."""
 
 import os
+import sys
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -62,7 +64,7 @@ def in_parallel(
     """The results in order, with few of them in memory at a time. Refusals go to `problems`."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     threads, waiting = min(cores, _MOST_THREADS), iter(sources)
-    with ThreadPoolExecutor(threads) as pool:
+    with ThreadPoolExecutor(threads, initializer=_greet_torch, initargs=(threading.Lock(),)) as pool:
         running = deque(pool.submit(work, source) for source in islice(waiting, threads + 2))
         for _ in tqdm(sources, label, leave=False, delay=2, mininterval=1, unit="image"):
             try:
@@ -70,3 +72,10 @@ def in_parallel(
             except Refusal as refusal:
                 problems.append(str(refusal))
             running.extend(pool.submit(work, source) for source in islice(waiting, 1))
+
+
+def _greet_torch(turn: threading.Lock) -> None:
+    """After a fork, torch rebuilds its pool at a thread's first call, and fails if two call at once."""
+    if torch := sys.modules.get("torch"):  # Commands that only read images never import it.
+        with turn:
+            torch.get_num_threads()
