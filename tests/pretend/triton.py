@@ -58,7 +58,8 @@ def build(name, source, architecture):
         kernel = getattr(PyCodeCache.load(source), name)
     meta, config = kernel.triton_meta, kernel.configs[0]
     source = ASTSource(kernel.fn, meta["signature"], meta["constants"] | config.kwargs, meta["configs"][0])
-    options = {"num_warps": config.num_warps, "num_stages": config.num_stages}
+    # Inductor, too, builds without Triton's checks for overflow at run time.
+    options = {"num_warps": config.num_warps, "num_stages": config.num_stages, "sanitize_overflow": False}
     return triton.compile(source, GPUTarget("cuda", architecture, 32), options).asm["cubin"]
 
 
