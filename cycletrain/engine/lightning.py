@@ -10,6 +10,7 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from cycletrain.engine.updater import Updater
+from cycletrain.patching import replaced
 
 
 def lightning_updater(
@@ -53,11 +54,8 @@ def join_trainer(module: LightningModule) -> GradScaler | None:
 def standing_at(module: LightningModule, step: int) -> Iterator[None]:
     """Inside, `global_step` is `step`."""
     counter = module.trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.total
-    own, counter.completed = counter.completed, step
-    try:
+    with replaced(counter, "completed", step):
         yield
-    finally:
-        counter.completed = own
 
 
 class _CountBatches(Callback):

@@ -10,6 +10,7 @@ from torch import Tensor
 from cycletrain.engine import internals
 from cycletrain.engine.fast.declining import Declined
 from cycletrain.engine.updater import StepReport, Updater
+from cycletrain.patching import replaced
 
 Gradients: TypeAlias = dict[str, list[Tensor | None]]
 """For each pending owner, the still scaled gradient of each parameter."""
@@ -40,11 +41,8 @@ class Managed:
             instead()
             return cast(StepReport, _NoReport())
 
-        self.updater._instead_of_step = step
-        try:
+        with replaced(self.updater, "_instead_of_step", step):
             yield
-        finally:
-            self.updater._instead_of_step = None
 
     def take_gradients(self) -> Gradients:
         owners = [owner for owner in self.optimizers if owner in self._pending]

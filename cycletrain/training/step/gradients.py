@@ -13,6 +13,7 @@ from cycletrain.engine.meter import PREFIX, GradientMeter
 from cycletrain.engine.tally import Tally
 from cycletrain.errors import first_line
 from cycletrain.losses.whole_batch import batch_is_split
+from cycletrain.patching import replaced
 from cycletrain.recipes import Recipe
 
 logger = logging.getLogger(__name__)
@@ -20,11 +21,8 @@ logger = logging.getLogger(__name__)
 
 @contextmanager
 def metering(recipe: Recipe, meter: GradientMeter) -> Iterator[GradientMeter]:
-    recipe.term_hook, recipe.updater.meter = meter.see, meter
-    try:
+    with replaced(recipe, "term_hook", meter.see), replaced(recipe.updater, "meter", meter):
         yield meter
-    finally:
-        recipe.term_hook = recipe.updater.meter = None
 
 
 class TermGradients:
@@ -51,14 +49,16 @@ class TermGradients:
 
     def rehearse(self) -> None:
         """Measure a plain step and undo it. A compiled step has no graph to measure, and rounds otherwise."""
-        recipe, tally, managed = self._recipe, self._recipe.tally, self._managed
+        recipe, managed = self._recipe, self._managed
         buffers = Snapshot(recipe.buffers, on_host=False)
         try:
-            with self._metering() as meter, managed.withholding_steps(managed.abandon):
-                recipe.tally = Tally()
+            with (
+                self._metering() as meter,
+                managed.withholding_steps(managed.abandon),
+                replaced(recipe, "tally", Tally()),
+            ):
                 self._plain()
         finally:
-            recipe.tally = tally
             managed.abandon()
             buffers.restore()
         if meter.error is not None:

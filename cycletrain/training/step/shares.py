@@ -9,6 +9,7 @@ from torch import Tensor
 from cycletrain.engine.fast.undo import PythonState, Snapshot
 from cycletrain.engine.meter import PREFIX, GradientMeter
 from cycletrain.engine.tally import Tally
+from cycletrain.patching import replaced
 from cycletrain.recipes.base.shares import Shares
 from cycletrain.training.step.gradients import metering
 from cycletrain.training.step.plain import PlainStep
@@ -61,16 +62,14 @@ class Rebalancer:
         recipe, norms = self._recipe, dict[str, Tensor]()
         parameters = {name: self._plain.managed.parameters()[name] for name in self._shares}
         meter = GradientMeter(recipe.updater, parameters, norms.update, alone=True)
-        tally, buffers = recipe.tally, Snapshot(recipe.buffers, on_host=False)
+        buffers = Snapshot(recipe.buffers, on_host=False)
         python = PythonState(self._plain.modules())
         try:
             factors = {network: shares.probe(probe) for network, shares in self._shares.items()}
-            recipe.tally = Tally()
-            with metering(recipe, meter):
+            with replaced(recipe, "tally", Tally()), metering(recipe, meter):
                 self._plain()
         finally:
             python.restore()
-            recipe.tally = tally
             buffers.restore()
         if meter.error is not None:
             meter.error.add_note("To hold a share, each of the network's terms is differentiated on its own.")
