@@ -40,8 +40,7 @@ def test_every_shipped_config_trains(tmp_path, photos, choice):
 
 
 def test_the_help_lists_every_shipped_config():
-    command = [sys.executable, "-m", "cycletrain", "train", "--help"]
-    lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
+    lines = succeed("train", "--help").out.splitlines()
     rows = {words[0]: words[1:] for line in lines if (words := line.replace(",", "").split())}
     for group in (each for each in CONF_DIR.iterdir() if each.is_dir()):
         assert set(rows[group.name]) == {path.stem for path in group.glob("*.yaml")}
