@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cycletrain.calibration.record import Calibration, PairFit
+from cycletrain.calibration.record import USUAL_CONTRAST, Calibration, PairFit
 from cycletrain.images.arrays import Pixels
 from cycletrain.images.kernels import warp
 from cycletrain.images.pixels import to_pixels, to_tensor
@@ -36,6 +36,7 @@ def corrected(hr: Pixels, lr: Pixels, fit: PairFit, calibration: Calibration) ->
     values = (_values(lr) - fit.offset / 255) / fit.gain
     # A camera that sharpens gives its LR more contrast, and the generator must learn to take that away.
     own = min(max(fit.gain - 1, 0), calibration.variation)
+    own += (1 - calibration.agreement) * (USUAL_CONTRAST * calibration.irregularity - own)
     return hr, to_pixels(values + own * (values - values.mean((2, 3), keepdim=True)), np.dtype(np.uint16))
 
 

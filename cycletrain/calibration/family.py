@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cycletrain.calibration.record import Calibration
+from cycletrain.calibration.record import USUAL_CONTRAST, Calibration
 from cycletrain.data.draws import Draws
 from cycletrain.images.kernels import blur_and_shrink, offsets, warped
 from cycletrain.images.pixels import standard_layout, trim
@@ -14,7 +14,7 @@ _MEMBERS = 128
 _SHAPE = 2.0
 # The rest are for a camera as irregular as real ones are. docs/cameras.md says what each stands for.
 _MOST_BLEED = 1.2
-_CONTRAST, _CONTRAST_SPREAD = 0.08, 0.1
+_CONTRAST_SPREAD = 0.1
 _DOUBT = 0.2
 
 
@@ -51,7 +51,7 @@ class Family(nn.Module):
         light, plain = (blur_and_shrink(each, self.lens, scale) for each in (hr.square(), hr))
         change = blur_and_shrink(hr, kernels, scale) + amount * _MOST_BLEED * bleed * (light.sqrt() - plain)
         lr = lr + trim(change, margin)
-        gain = amount * (_CONTRAST + _CONTRAST_SPREAD * (2 * contrast - 1))
+        gain = amount * (USUAL_CONTRAST + _CONTRAST_SPREAD * (2 * contrast - 1))
         lr = standard_layout(lr + gain * (lr - lr.mean((2, 3), keepdim=True)))
         enlarged = F.interpolate(lr, scale_factor=scale, mode="bicubic")
         return lr, torch.lerp(trim(hr, margin * scale), enlarged.to(hr.dtype), amount * _DOUBT)

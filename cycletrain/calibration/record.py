@@ -11,6 +11,8 @@ from cycletrain.images.kernels import bicubic_kernel
 REACH = 3
 """LR pixels that a calibrated kernel sees beyond its own, on each side."""
 MOST_VARIATION = 0.2
+USUAL_CONTRAST = 0.08
+"""How much more contrast than its HR the LR of a real camera has, because the camera sharpens."""
 
 
 def kernel_side(scale: int) -> int:
@@ -70,6 +72,8 @@ class Calibration(_Record):
     shift_y: float = 0
     symmetric: bool = False
     """Whether a pair that is flipped or turned could have come from the same camera."""
+    agreement: float = 1
+    """From 0 to 1: how well a few pairs agree with the estimate that needs none, and so are believed."""
     lens: list[float] | None = None
     """Without pairs: the shape that gives `kernel`."""
     lens_room: list[float] | None = None
@@ -81,10 +85,14 @@ class Calibration(_Record):
         return min(self.variation / MOST_VARIATION, 1)
 
     @property
+    def matching_pairs(self) -> list[PairFit]:
+        return [pair for pair in self.pairs if pair.verdict == "matches"]
+
+    @property
     def real_share(self) -> float:
         """Of a generator's patches. Real ones teach what no kernel does, but a few are soon memorised."""
-        count = sum(each.verdict == "matches" for each in self.pairs)
-        return 0.05 + self.irregularity * min(0.7, 0.14 * count**0.5)
+        share = 0.05 + self.irregularity * min(0.7, 0.14 * len(self.matching_pairs) ** 0.5)
+        return share * self.agreement**2
 
     @property
     def taps(self) -> Tensor:

@@ -31,7 +31,7 @@ _CLEAR = 0.2
 # How far training may move the shape: in standard deviations, or freely where a stretch vouches for it.
 _ROOM, _FREE_ROOM = 0.1, 0.5
 _LEAST_NOISE = 0.5
-_LEAST_PICTURES, _LEAST_DETAIL = 3, 1.0
+_LEAST_DETAIL = 1.0
 _ROUNDS, _STEP = 4, 0.05
 
 
@@ -44,7 +44,10 @@ def hr_tiles(pixels: Pixels, scale: int, among: int) -> Tensor:
     return _tiles(pixels, (_TILE + 2 * REACH) * scale, _TILE * scale, among)
 
 
-def calibrate_unpaired(lr: Sequence[tuple[Tensor, int]], hr: Sequence[Tensor], scale: int) -> Calibration:
+def calibrate_unpaired(
+    lr: Sequence[tuple[Tensor, int]], hr: Sequence[Tensor], scale: int, least_pictures: int
+) -> Calibration:
+    """With fewer than `least_pictures` that have bold edges, on either side, it assumes bicubic."""
     every = torch.cat([tiles for tiles, _ in lr])
     noise, jpeg = noise_of_pictures(every) if len(every) else Noise(), qualities([each for _, each in lr])
     shape, spread, irregularity = torch.zeros(4, dtype=torch.float64), 0.1, 0.0
@@ -52,9 +55,9 @@ def calibrate_unpaired(lr: Sequence[tuple[Tensor, int]], hr: Sequence[Tensor], s
     real = _Pictures([tiles for tiles, _ in lr], every)
     sharp = _Pictures(hr, _shrunk(torch.cat(list(hr)), shape, scale))
     weak = None
-    if min(real.count, sharp.count) < _LEAST_PICTURES:
+    if min(real.count, sharp.count) < least_pictures:
         side = "LR" if real.count < sharp.count else "HR"
-        weak = f"fewer than {_LEAST_PICTURES} {side} pictures have bold edges"
+        weak = f"fewer than {least_pictures} {side} pictures have bold edges"
     else:
         shape, covariance, noise = _likeliest(real, sharp, scale, noise, jpeg)
         doubts = covariance.diagonal().sqrt()

@@ -21,11 +21,13 @@ def facts(found: Calibration) -> dict[str, str]:
     quality = " to ".join(map(str, dict.fromkeys(compressed[:1] + compressed[-1:])))
     sigma, black, white = found.noise.sigma, found.noise.black, found.noise.white
     misfit = f", and edges differ as much as {found.misfit:.0%} would make them" * bool(found.pairs)
+    agreement = f"{found.agreement:.0%} with the estimate that needs no pairs"
     return {
         "Blur": f"keeps {kept:.0%} of the contrast at 3/8 cycle per LR pixel (bicubic: {usual:.0%})",
         "Spread": f"{found.spread:.0%} of the blur's width{misfit}",
         "Noise": f"sigma {sigma:.2f} grey levels ({black:.2f} at black, {white:.2f} at white)",
         "JPEG": f"quality {quality}" if compressed else "none",
+        **({"Agreement": agreement} if found.agreement < 1 else {}),
     }
 
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from cycletrain.calibration.correction import corrected, shift_of
-from cycletrain.calibration.measure import measure_pairs, measure_unpaired
+from cycletrain.calibration.measure import measure_few_pairs, measure_unpaired
 from cycletrain.calibration.record import Calibration, PairFit
 from cycletrain.calibration.words import MISMATCH, cautions, headline, mismatched
 from cycletrain.data.source import Images, Source
@@ -36,7 +36,7 @@ def calibrate(start: Start, sources: Sources) -> Calibration | None:
     if sources.unpaired_lr:
         found = measure_unpaired(sources.hr, sources.unpaired_lr, settings.scale)
     else:
-        found = measure_pairs(sources.hr, settings.scale)
+        found = measure_few_pairs(sources.hr, sources.extra_hr or sources.hr, settings.scale)
         if len(mismatched(found)) == len(found.pairs):
             raise Refusal(
                 f"No image in data.lr matches its partner in data.hr. {MISMATCH} For unrelated images use "
