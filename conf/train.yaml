@@ -32,7 +32,7 @@ data:
   cache_dir: null  # null: ~/.cache/cycletrain
 
 scale: 4
-color: luma
+color: rgb
 
 steps: 3000  # batches
 batch_size: 16

@@ -30,7 +30,7 @@ _MATCHES = {
     "own": ("cycle", "accelerate", "sharing"),
 }
 _NAMES = {
-    "cycle": "cycletrain `cycle`",
+    "cycle": "cycletrain `round_trip`",
     "port": "Plain port",
     "sharing": "Plain port that shares its forward",
     "accelerate": "An Updater loop under `accelerate`",

@@ -158,9 +158,10 @@ def _train(job: Job, turns: Iterator[None]) -> None:
         next(turns)
 
     workload = job.workload
-    recipe = Cycle if job.contender == "cycle" else Supervised
+    # The port, and the floor of convolutions, are of the loop that `round_trip` is.
+    name, recipe = ("round_trip", Cycle) if job.contender == "cycle" else ("supervised", Supervised)
     recipe.on_train_batch_end = after_batch  # type: ignore[method-assign,assignment]
-    words = [f"recipe={job.contender}", f"generator={job.generator}", f"color={workload.color}"]
+    words = [f"recipe={name}", f"generator={job.generator}", f"color={workload.color}"]
     words += [f"degenerator.{key}={value}" for key, value in workload.degenerator.items()]
     words += [f"batch_size={job.batch_size}", f"patch_size={workload.patch_size}", "data.zooms=[1]"]
     words += [f"{key}=1000000" for key in ("steps", "validate_every", "checkpoint_every")]
@@ -227,7 +228,7 @@ def _port(job: Job) -> Step:
 
 
 def _accelerated(job: Job) -> Step:
-    """The `cycle` loop as a user would write it with the public API, on the recipe's networks."""
+    """The `round_trip` loop as a user would write it with the public API, on the recipe's networks."""
     degenerator = ConvDegenerator(CHANNELS[job.workload.color], SCALE, **job.workload.degenerator)
     networks = nn.ModuleDict({"generator": job.workload.generator(), "degenerator": degenerator})
     networks.to(DEVICE, memory_format=torch.channels_last)  # type: ignore[call-overload]

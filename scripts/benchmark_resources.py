@@ -170,8 +170,8 @@ def measuring(work: Path) -> None:
     print("| Recipe | compile | A measurement costs this many steps | Share of a run, at 500 |")
     call = Stepper.__call__
     for recipe, compiled in [
-        ("cycle", True),
-        *((name, False) for name in ("cycle", "supervised", "few_pairs", "unpaired", "adversarial")),
+        ("round_trip", True),
+        *((name, False) for name in ("round_trip", "supervised", "few_pairs", "unpaired", "adversarial")),
     ]:
         times: dict[bool, list[float]] = defaultdict(list)
 

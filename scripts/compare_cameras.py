@@ -93,7 +93,14 @@ class Study:
             blind = (f"{camera}-blind", *few, *two, *self.overrides, "calibration.jpeg=null")
             runs = {ASSUMING: runs[ASSUMING], f"{TWO}, `calibration.jpeg=null`": blind, TWO: runs[TWO]}
         # Any validation folder will do: it stops pixels being held out, and chooses nothing.
-        common = f"seed={seed}", f"steps={self.steps}", f"data.val_hr={self.part(camera, 0, slice(1))[0]}"
+        val_hr, val_lr = self.part(camera, 0, slice(1))
+        common = (
+            f"seed={seed}",
+            f"steps={self.steps}",
+            "color=luma",
+            f"data.val_hr={val_hr}",
+            f"data.val_lr={val_lr}",
+        )
         for label, (name, *words) in runs.items():
             yield Row(camera, label, self.work / "runs" / f"{name}-{seed}", (*common, *words))
 

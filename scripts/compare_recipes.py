@@ -56,7 +56,13 @@ class Study:
             common = (
                 f"seed={seed}",
                 f"steps={self.steps}",
+                "color=luma",
                 f"data.val_hr={self.subset(self.hr, 0, slice(1))}",
+                *(
+                    [f"data.val_lr={self.subset(self.lr('T91', camera), 0, slice(1))}"]
+                    if camera and label != BASELINE
+                    else []
+                ),
             )
             return Row(camera, label, self.work / "runs" / f"{name}-{seed}", (*common, *words))
 
@@ -67,7 +73,7 @@ class Study:
         if table in ("bicubic", "adversarial"):
             yield baseline(None)
         if table == "bicubic":
-            for recipe in ("cycle", "dual"):
+            for recipe in ("round_trip", "dual"):
                 yield row(None, f"`{recipe}`", recipe, f"recipe={recipe}", f"data.hr={self.hr}")
         if table == "adversarial":
             words = ("recipe=adversarial", f"data.hr={self.hr}", f"init_from={baseline(None).run}")

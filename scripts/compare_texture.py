@@ -28,7 +28,7 @@ from cycletrain.evaluation.samples import sample_strip
 from cycletrain.images.arrays import ImagePair
 from cycletrain.images.pixels import to_tensor
 
-KINDS = {"x4": ("scale=4",), "x2": ("scale=2",), "x4-rgb": ("scale=4", "color=rgb")}
+KINDS = {"x4": ("scale=4", "color=luma"), "x2": ("scale=2", "color=luma"), "x4-rgb": ("scale=4", "color=rgb")}
 NO_CRITIC = "losses.generator.adversarial.share=0"
 # The preset was tuned on BSD200's [4::8] and [::16].
 TEST = slice(2, None, 8)

@@ -85,6 +85,11 @@ def refusal(*words):
     return outcome.err.partition("error: ")[2]
 
 
+def without_the_verdict(said):
+    """A run of a few steps rightly says that it loses to bicubic."""
+    return "\n".join(line for line in said.splitlines() if "this run loses to" not in line)
+
+
 def tiny(folder, photos, *overrides):
     """The words of a training run that takes a moment."""
     return ("train", f"run_dir={folder}", f"data.hr={photos}", "steps=4", *TINY, *overrides)

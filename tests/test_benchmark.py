@@ -53,5 +53,5 @@ def test_the_floor_has_exactly_the_convolutions_of_our_step(monkeypatch, tmp_pat
             step(recipe, batch)
 
     monkeypatch.setattr(contenders.Cycle, "training_step", counted)
-    train(tmp_path / "run", photos, "steps=2", "patch_size=32", "data.hr=null")
+    train(tmp_path / "run", photos, "recipe=round_trip", "steps=2", "patch_size=32", "data.hr=null")
     assert shapes(ours) == shapes(floor) != []

@@ -7,7 +7,6 @@ defaults:
 
 data:
   hr: DIV2K/DIV2K_train_HR
-color: rgb
 steps: 300000
 batch_size: 16
 patch_size: 48

@@ -4,6 +4,7 @@ defaults:
   - override /recipe: supervised
 
 generator: {width: 32, depth: 8}
+color: luma
 steps: 21000
 batch_size: 8
 patch_size: 24

@@ -4,6 +4,7 @@ defaults:
   - override /recipe: supervised
   - override /generator: compact
 
+color: luma
 steps: 4000
 batch_size: 64
 patch_size: 24

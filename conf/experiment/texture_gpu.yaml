@@ -7,13 +7,13 @@ defaults:
   - override /critic: unet
   - override /degradation: realesrgan
 
-color: rgb
 steps: 400000
 batch_size: 48
 patch_size: 64
 losses:
   generator:
     dssim: {weight: 0}
+    texture: {weight: 0}
     perceptual:
       share: 0.5
       loss: {model: vgg16.tv_in1k, layers: [0, 1, 2, 3, 4]}

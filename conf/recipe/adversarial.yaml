@@ -18,8 +18,12 @@ losses:
       weight: 0.5  # without it, a small generator drifts from the true structure
       of: reconstruction
       loss: {_target_: cycletrain.losses.SSIMLoss}
+    texture:
+      weight: 0.1
+      of: reconstruction
+      loss: {_target_: cycletrain.losses.TextureLoss, scale: "${scale}"}
     perceptual:
-      weight: ${if:${installed:timm},1.0,0}  # the `perceptual` extra turns it on
+      weight: 0  # 1 suits it. It needs the `perceptual` extra, and downloads its network
       of: reconstruction
       loss: {_target_: cycletrain.losses.Perceptual, model: resnet18.a1_in1k, layers: [0, 1, 2], weights: null}
     adversarial:
@@ -37,3 +41,4 @@ optim:
     schedule: {_target_: cycletrain.engine.schedule.Schedule, shape: linear, warmup: 0.03}
 max_norm: null  # clipping would undo the lazy penalty's weight
 ema_decay: 0.999
+monitor: val/texture  # PSNR would prefer the weights that have had the least GAN training

@@ -1,23 +1,24 @@
 # @package _global_
-# data.lr and data.hr are two sets of unrelated images. The weights are the paper's.
+# data.lr and data.hr are two sets of unrelated images. The weights are the paper's, which has no `tones`.
 defaults:
   - override /critic: patch
 
 recipe:
   _target_: cycletrain.recipes.CycleGAN
   history: 50  # earlier fakes that each critic learns from
+  match_tones: auto  # the two sets' histograms; auto: if they differ by more than their scenes explain
 
 networks:
   lr_critic: ${critic}
 
 scale: 1
-color: rgb
 patch_size: 32
 batch_size: 8
 max_norm: null
 
 losses:
-  # scores are of G(lr); cycle compares D(G(lr)) with lr; identity compares G(hr) with hr.
+  # scores are of G(lr); cycle compares D(G(lr)) with lr; identity compares G(hr in the tones of LR) with hr;
+  # tones compares the mean colours of G(lr) and of lr in the tones of HR.
   generator: &translator
     adversarial:
       weight: 1.0
@@ -30,6 +31,10 @@ losses:
     identity:
       weight: 5.0  # it needs scale=1
       of: identity
+      loss: {_target_: cycletrain.losses.L1}
+    tones:
+      weight: 10.0
+      of: tones
       loss: {_target_: cycletrain.losses.L1}
   degenerator: *translator
   critic: &critic

@@ -38,3 +38,4 @@ optim:
     schedule: {_target_: cycletrain.engine.schedule.Schedule, shape: linear, warmup: 0.03}
 max_norm: null
 ema_decay: 0.99
+monitor: val/texture  # PSNR would prefer the weights that have had the least GAN training

@@ -1,11 +1,11 @@
-"""Score a model on a folder of HR images: PSNR and SSIM on luma, as papers do, and LPIPS and DISTS."""
+"""Score a model on a folder of HR images: PSNR and SSIM on luma, as papers do, and perceptual scores."""
 
 import argparse
 import json
 from pathlib import Path
 
 from cycletrain.cli.model_arguments import add_blend, add_model
-from cycletrain.config.monitor import PERCEPTUAL
+from cycletrain.config.monitor import ON_VGG, PERCEPTUAL
 from cycletrain.errors import Refusal, nearest
 
 _METRICS = ("psnr", "ssim", *PERCEPTUAL)
@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
     parser.add_argument("hr_dir", metavar="HR_DIR", type=Path, help="the true images")
     parser.add_argument("--lr", metavar="DIR", type=Path, help="their LR partners (default: made by bicubic)")
-    parser.add_argument("--metrics", metavar="NAMES", default="", help="add lpips, dists, or lpips,dists")
+    parser.add_argument("--metrics", metavar="NAMES", default="", help="add any of lpips,dists,texture")
     parser.add_argument(
         "--perceptual-weights", metavar="FILE", type=Path, help="VGG16's (default: from the Hugging Face Hub)"
     )
@@ -40,9 +40,9 @@ def run(arguments: argparse.Namespace) -> None:
         print(json.dumps({**json_numbers(mean), "images": images}, indent=2))
         return
     width, others = max(map(len, [*scores, "image"])), list(mean)[1:]
-    print(f"{'image':<{width}}  {'PSNR':>7}", *(f"{key.upper():>6}" for key in others), sep="  ")
+    print(f"{'image':<{width}}  {'PSNR':>7}", *(f"{key.upper():>7}" for key in others), sep="  ")
     for name, each in [*scores.items(), ("mean", mean)]:
-        print(f"{name:<{width}}  {each['psnr']:7.3f}", *(f"{each[key]:6.4f}" for key in others), sep="  ")
+        print(f"{name:<{width}}  {each['psnr']:7.3f}", *(f"{each[key]:7.4f}" for key in others), sep="  ")
 
 
 def _metrics(arguments: argparse.Namespace) -> list[str]:
@@ -51,6 +51,6 @@ def _metrics(arguments: argparse.Namespace) -> list[str]:
         if name not in _METRICS:
             known = f"{nearest(name, _METRICS)}, among {', '.join(_METRICS)}"
             raise Refusal(f"--metrics has {name!r}. The nearest is {known}.")
-    if arguments.perceptual_weights and not set(asked) & set(PERCEPTUAL):
+    if arguments.perceptual_weights and not set(asked) & set(ON_VGG):
         raise Refusal("--perceptual-weights is for LPIPS and DISTS. Add --metrics lpips,dists.")
     return asked

@@ -13,14 +13,14 @@ FLAGS = (
 _INFO = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
 _EXAMPLES = """\
 examples:
-  cycletrain train data.hr=photos scale=2 color=rgb
+  cycletrain train data.hr=photos scale=2
   cycletrain train data.hr=hr data.lr=lr generator=edsr recipe=dual steps=20000
   cycletrain train recipe=few_pairs data.hr=hr data.lr=lr data.extra_hr=photos
   cycletrain train resume=runs/2026-01-31_12-00-00
   cycletrain train -m seed=0,1,2 monitor=val/ssim hydra/launcher=joblib
 
 groups:
-  recipe       cycle, supervised, dual, few_pairs, unpaired, adversarial, texture, cyclegan
+  recipe       cycle, round_trip, supervised, dual, few_pairs, unpaired, adversarial, texture, cyclegan
   generator    small, compact, edsr, rrdb, spandrel
   degenerator  conv, linear, linear_wide, blur, calibrated, lens
   critic       patch, unet, texture, detail

@@ -12,9 +12,11 @@ OUR_SCORES = tuple(
     for of in ("", "degenerator/", "round_trip/", "bicubic_", "linear_")
     for score in ("psnr", "ssim")
 )
-Perceptual: TypeAlias = Literal["lpips", "dists"]
+Perceptual: TypeAlias = Literal["lpips", "dists", "texture"]
 PERCEPTUAL: tuple[str, ...] = get_args(Perceptual)
 """Scores that are computed only when asked for, and of which less is better."""
+ON_VGG = ("lpips", "dists")
+"""Those among them that need pretrained weights."""
 DIRECTIONS: dict[str, Direction] = dict.fromkeys(OUR_SCORES, "max")
 DIRECTIONS |= {f"val/{name}": "min" for name in PERCEPTUAL}
 

@@ -15,7 +15,15 @@ from cycletrain.bugs import find
 from cycletrain.bugs.live import require_live
 from cycletrain.config.defaults import GROUPS
 from cycletrain.config.keys import Config, is_under, leaves
-from cycletrain.config.monitor import DEFAULT_MONITOR, DIRECTIONS, PERCEPTUAL, Direction, Monitor, Perceptual
+from cycletrain.config.monitor import (
+    DEFAULT_MONITOR,
+    DIRECTIONS,
+    ON_VGG,
+    PERCEPTUAL,
+    Direction,
+    Monitor,
+    Perceptual,
+)
 from cycletrain.errors import Refusal, nearest, refuse_all
 from cycletrain.scales import Scale
 
@@ -75,6 +83,7 @@ Locations = Annotated[list[Location], Field(min_length=1)]
 Target = Annotated[Config, BeforeValidator(_has_target)]
 Duration = Annotated[str | dict[str, float], BeforeValidator(lambda given: seconds_of(given) and given)]
 Decay = Annotated[Number, Field(ge=0, lt=1)]
+_FOOLING_LOSS = "cycletrain.losses.FoolingLoss"
 _ADAM = {"_target_": "torch.optim.Adam", "_partial_": True}
 _SCHEDULE = {"_target_": "cycletrain.engine.schedule.Schedule", "shape": "linear", "warmup": 0.03}
 
@@ -130,6 +139,20 @@ def _weighing_1(term: object) -> object:
     return {"weight": 1.0} | term if isinstance(term, dict) and term.get("share") is None else term
 
 
+def _on_the_real_pairs(terms: object) -> object:
+    """A term that names no pair joins those that are `of: paired`, if the network has any."""
+    if not isinstance(terms, dict) or not all(isinstance(term, dict) for term in terms.values()):
+        return terms
+    if any(term.get("of") == "paired" for term in terms.values()):
+        return {name: {"of": "paired"} | term for name, term in terms.items()}
+    return terms
+
+
+Terms = Annotated[
+    dict[str, Annotated[TermSettings, BeforeValidator(_weighing_1)]], BeforeValidator(_on_the_real_pairs)
+]
+
+
 class PerceptualSettings(_Section):
     metrics: Annotated[list[Perceptual], BeforeValidator(_listed)] = []
     weights: Location | None = None
@@ -168,9 +191,7 @@ class Settings(_Section):
     networks: dict[str, Target] = {}
     freeze: list[str] = []
     weights: dict[str, Location] = {}
-    losses: Annotated[
-        dict[str, dict[str, Annotated[TermSettings, BeforeValidator(_weighing_1)]]], _with_own_keys({})
-    ] = Field({}, validate_default=True)
+    losses: Annotated[dict[str, Terms], _with_own_keys({})] = Field({}, validate_default=True)
     shares_every: Count = 32
     optim: Annotated[dict[str, OptimSettings | None], _with_own_keys(None)]
     metrics: dict[str, Target] = {}
@@ -215,6 +236,14 @@ class Settings(_Section):
         """Those that are listed, and the monitor, unless that is a metric of the user's by the same name."""
         watched = [name for name in PERCEPTUAL if self.monitor == f"val/{name}" and name not in self.metrics]
         return [*self.perceptual.metrics, *watched]
+
+    @property
+    def is_gan(self) -> bool:
+        """Whether the generator learns from a critic's scores, for which it gives up PSNR on purpose."""
+        return any(
+            (term.weight or term.share) and (term.of == "scores" or term.loss["_target_"] == _FOOLING_LOSS)
+            for term in self.losses["generator"].values()
+        )
 
     def network(self, name: str) -> Config | None:
         return getattr(self, name) if name in OWN_KEYS else self.networks.get(name)
@@ -390,7 +419,7 @@ def _conflicts(settings: Settings) -> list[str]:
         problems += _unweighable(f"losses.{name}", terms)
     for name in settings.metrics.keys() & settings.perceptual.metrics:
         problems.append(f"metrics.{name} needs another name, because perceptual.metrics has {name} too.")
-    if settings.perceptual.weights and not settings.perceptual_metrics:
+    if settings.perceptual.weights and not set(settings.perceptual_metrics) & set(ON_VGG):
         problems.append("perceptual.weights is set, but no metric uses it. Add perceptual.metrics=[lpips].")
     if settings.ema_decay and settings.ema_decay != settings.average_of("generator"):
         problems.append("ema_decay and optim.generator.ema_decay are the same setting. Give one of them.")

@@ -6,9 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
+from cycletrain.data.draws import Draws
 from cycletrain.data.source import bicubic_pair
 from cycletrain.images.arrays import ImagePair, Pixels, crop_to_multiple
+from cycletrain.images.pixels import standard_layout
 from cycletrain.images.resize import bicubic_down, round_like
 
 _SMALL_SET_ZOOMS = (1.0, 0.9, 0.8, 0.7, 0.6, 0.5)
@@ -40,6 +43,19 @@ def zoom(pixels: Pixels, factor: float) -> Pixels:
     image = torch.from_numpy(pixels.astype(np.float32)).permute(2, 0, 1)[None]
     zoomed = F.interpolate(image, size, mode="bicubic", antialias=True)
     return round_like(pixels, zoomed[0].permute(1, 2, 0).numpy())
+
+
+def randomly_turned(patches: Tensor, draws: Draws) -> Tensor:
+    """Flip and transpose each patch at random, which gives one of eight ways. Oblong ones are only flipped.
+
+    The same `draws` turn the LR and the HR of a pair alike.
+    """
+    down, across, diagonal = (draws.uniform("turn", 3, 1, 1, 1) < 0.5).unbind(1)
+    patches = torch.where(down, patches.flip(2), patches)
+    patches = torch.where(across, patches.flip(3), patches)
+    if patches.shape[2] == patches.shape[3]:
+        patches = torch.where(diagonal, patches.mT, patches)
+    return standard_layout(patches)
 
 
 def bicubic_variants(

@@ -1,4 +1,7 @@
-"""LPIPS and DISTS, as torchmetrics computes them, on VGG16 weights from a file or the Hugging Face Hub."""
+"""Scores of how a picture looks: the texture distance, LPIPS and DISTS.
+
+torchmetrics computes the last two, on VGG16 weights from a file or the Hugging Face Hub.
+"""
 
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -17,10 +20,11 @@ from cycletrain.errors import Refusal, first_line
 from cycletrain.evaluation.outputs import bicubic_output
 from cycletrain.images.arrays import ImagePair, Named, to_8_bits
 from cycletrain.images.pixels import as_floats, as_grey, round_to_8_bits, to_tensor, with_luma
+from cycletrain.images.texture import texture_distance
 from cycletrain.patching import replaced
 
 HUB_MODEL = "timm/vgg16.tv_in1k"
-# VGG16 halves an image four times.
+# VGG16 halves an image four times, and the texture distance needs as many pixels.
 LEAST_SIDE = 16
 # The largest of DIV2K is scored whole, as papers do.
 _MOST_SIDE = 2048
@@ -33,12 +37,14 @@ class PerceptualScores:
         self, names: Collection[str] = (), weights: str | Path | None = None, key: str = "weights"
     ) -> None:
         """`key` is how the user names the weights."""
-        self.names = [name for name in _MAKERS if name in names]
         self._metrics: dict[str, nn.Module] = {}
-        if self.names:
+        if on_vgg := [name for name in _MAKERS if name in names]:
             with torch.random.fork_rng(devices=[]):
                 vgg = _vgg16(weights, key)
-                self._metrics = {name: _MAKERS[name](vgg) for name in self.names}
+                self._metrics = {name: _MAKERS[name](vgg) for name in on_vgg}
+        if "texture" in names:
+            self._metrics["texture"] = _TextureDistance()
+        self.names = list(self._metrics)
 
     def size_problems(self, pairs: Iterable[Named]) -> list[str]:
         return [
@@ -73,6 +79,11 @@ def _pieces(images: Tensor) -> Iterator[Tensor]:
     for row, column in product(range(down), range(across)):
         piece = images.tensor_split(down, 2)[row].tensor_split(across, 3)[column]
         yield piece.contiguous(memory_format=torch.channels_last)
+
+
+class _TextureDistance(nn.Module):
+    def forward(self, picture: Tensor, truth: Tensor) -> Tensor:
+        return texture_distance(picture, truth)
 
 
 # torchmetrics has no argument for the backbone: it asks torchvision for a download. So torchvision's

@@ -14,17 +14,36 @@ class Charbonnier(nn.Module):
 
     def __init__(self, epsilon: float = 1e-3) -> None:
         super().__init__()
-        if not isinstance(epsilon, int | float) or not 0 < epsilon < math.inf:
-            raise Refusal(f"epsilon is {epsilon!r}, but must be a positive number.")
-        self.epsilon = epsilon
+        self.epsilon = _positive(epsilon)
 
     def forward(self, prediction: Tensor, target: Tensor) -> Tensor:
         prediction, target = full_precision(prediction, target)
         return ((prediction - target).square() + self.epsilon**2).sqrt().mean()
 
 
+class RMSE(nn.Module):
+    """The mean over the patches of sqrt(mean d² + epsilon²).
+
+    Within a patch it weighs errors as PSNR does. Unlike with MSE, a few hard patches do not dominate.
+    """
+
+    def __init__(self, epsilon: float = 0.01) -> None:
+        super().__init__()
+        self.epsilon = _positive(epsilon)
+
+    def forward(self, prediction: Tensor, target: Tensor) -> Tensor:
+        prediction, target = full_precision(prediction, target)
+        return ((prediction - target).square().flatten(1).mean(1) + self.epsilon**2).sqrt().mean()
+
+
 class L1(nn.Module):
-    """mean |d|. The cycle and identity terms are this loss, on different pairs of images."""
+    """mean |d|."""
 
     def forward(self, prediction: Tensor, target: Tensor) -> Tensor:
         return F.l1_loss(*full_precision(prediction, target))
+
+
+def _positive(epsilon: float) -> float:
+    if not isinstance(epsilon, int | float) or not 0 < epsilon < math.inf:
+        raise Refusal(f"epsilon is {epsilon!r}, but must be a positive number.")
+    return epsilon

@@ -3,18 +3,10 @@
 import math
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cycletrain.errors import Refusal, require_counts
-from cycletrain.images.similarity import full_precision
-
-_DIRECTIONS = ((0, 1), (1, 0), (1, 1), (1, -1))
-# In each octave's own pixels.
-_WINDOWS = (8, 4, 2)
-_LEAST_SIDE = 16
-# Detail that is fainter than about two grey levels counts for little.
-_FAINT = 0.007
+from cycletrain.images.texture import FAINT, LEAST_SIDE, WINDOWS, shifted, texture_distance
 
 
 class TextureLoss(nn.Module):
@@ -29,21 +21,12 @@ class TextureLoss(nn.Module):
         if isinstance(contrast, bool) or not isinstance(contrast, int | float) or not 0 < contrast < math.inf:
             raise Refusal(f"contrast is {contrast!r}, but must be a number above 0.")
         require_counts(scale=scale)
-        powers = (math.log2(scale) - 1 - octave / 2 for octave in range(len(_WINDOWS)))
+        powers = (math.log2(scale) - 1 - octave / 2 for octave in range(len(WINDOWS)))
         self._contrasts = [contrast ** min(max(power, 0), 1) for power in powers]
 
     def forward(self, prediction: Tensor, target: Tensor) -> Tensor:
-        _require_side(prediction, _LEAST_SIDE, self)
-        with torch.autocast(prediction.device.type, enabled=False):
-            # Of brightness alone, or coloured speckle would pass for detail.
-            pair = [image.mean(1, keepdim=True) for image in full_precision(prediction, target)]
-            distances = []
-            for window, contrast in zip(_WINDOWS, self._contrasts, strict=True):
-                ours, theirs = (_amounts(image, window) for image in pair)
-                ratio = (ours + _FAINT) / (contrast * theirs + _FAINT)
-                distances.append(ratio.log().square().mean())
-                pair = [F.avg_pool2d(image, 2) for image in pair]
-            return torch.stack(distances).mean()
+        _require_side(prediction, LEAST_SIDE, self)
+        return texture_distance(prediction, target, self._contrasts)
 
 
 class GridLoss(nn.Module):
@@ -60,31 +43,15 @@ class GridLoss(nn.Module):
     def forward(self, prediction: Tensor) -> Tensor:
         _require_side(prediction, self.scale + 2, self)
         image, scale = prediction.to(torch.promote_types(prediction.dtype, torch.float32)), self.scale
-        around = sum(_shifted(image, down, across) for down, across in ((0, 1), (0, -1), (1, 0), (-1, 0)))
-        detail = _shifted(image, 0, 0) - around / 4
+        around = sum(shifted(image, down, across) for down, across in ((0, 1), (0, -1), (1, 0), (-1, 0)))
+        detail = shifted(image, 0, 0) - around / 4
         rows, columns = (side // scale for side in detail.shape[-2:])
         detail = detail[..., : rows * scale, : columns * scale]
         places = detail.unflatten(3, (columns, scale)).unflatten(2, (rows, scale))
         mean, size = places.mean((2, 4)), places.abs().mean((2, 4))
         usual = size.mean((2, 3), keepdim=True)
         # As a share of the patch's own detail: a grid shows most where there is little else.
-        return ((mean.abs() + (size - usual).abs()) / (usual.detach() + _FAINT / 4)).mean()
-
-
-def _amounts(image: Tensor, window: int) -> Tensor:
-    """The mean size of the first and second differences in each direction, in windows that half overlap."""
-    centre, differences = _shifted(image, 0, 0), []
-    for down, across in _DIRECTIONS:
-        ahead, behind = _shifted(image, down, across), _shifted(image, -down, -across)
-        length = math.hypot(down, across)
-        differences += [(ahead - centre) / length, (ahead + behind - 2 * centre) * (0.6 / length)]
-    return F.avg_pool2d(F.avg_pool2d(torch.cat(differences, 1).abs(), window // 2), 2, stride=1)
-
-
-def _shifted(image: Tensor, down: int, across: int) -> Tensor:
-    """Without the outermost pixels."""
-    height, width = image.shape[-2:]
-    return image[..., 1 + down : height - 1 + down, 1 + across : width - 1 + across]
+        return ((mean.abs() + (size - usual).abs()) / (usual.detach() + FAINT / 4)).mean()
 
 
 def _require_side(image: Tensor, least: int, loss: nn.Module) -> None:

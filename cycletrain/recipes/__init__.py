@@ -3,6 +3,7 @@
 from cycletrain.data.batches import Pair
 from cycletrain.recipes.base.history import ImageHistory
 from cycletrain.recipes.base.recipe import Recipe
+from cycletrain.recipes.base.tones import ToneCurves
 
 # isort: split
 from cycletrain.recipes.adversarial import Adversarial
@@ -25,5 +26,6 @@ __all__ = [
     "Recipe",
     "Supervised",
     "Texture",
+    "ToneCurves",
     "Unpaired",
 ]

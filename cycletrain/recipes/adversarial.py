@@ -1,24 +1,14 @@
 """A generator against a critic, in turns."""
 
-import logging
-
 from cycletrain.data.batches import Pair
-from cycletrain.losses import Perceptual
 from cycletrain.recipes.base.critic import CRITIC_PAIRS, critic_loss, verdict
 from cycletrain.recipes.base.recipe import Recipe
-
-logger = logging.getLogger(__name__)
 
 
 class Adversarial(Recipe):
     """The critic learns to tell the generator's HR from the real; the generator learns to fool it."""
 
     comparisons = {"generator": ("reconstruction", "scores"), "critic": CRITIC_PAIRS}
-
-    def on_train_start(self) -> None:
-        super().on_train_start()
-        if not any(isinstance(term.loss, Perceptual) for term in self.network_setups["generator"].terms):
-            logger.info("There is no perceptual term. `pip install '.[perceptual]'` gives new runs one.")
 
     def variant(self, step: int) -> str:
         return "plain"

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from cycletrain.calibration.record import Calibration
+from cycletrain.data.augment import randomly_turned
 from cycletrain.data.batches import Triple
 from cycletrain.errors import Refusal
-from cycletrain.images.pixels import standard_layout, trim
+from cycletrain.images.pixels import trim
 from cycletrain.recipes.base.camera import CameraRecipe
 
 _UNCALIBRATED_SHARE = 0.05
@@ -62,9 +63,4 @@ class FewPairs(CameraRecipe):
 
     def _turned(self, patches: Tensor) -> Tensor:
         """In one of eight ways, if the camera would not show it."""
-        if not self._turns:
-            return patches
-        down, across, diagonal = (self.draws(patches).uniform("turn", 3, 1, 1, 1) < 0.5).unbind(1)
-        patches = torch.where(down, patches.flip(2), patches)
-        patches = torch.where(across, patches.flip(3), patches)
-        return standard_layout(torch.where(diagonal, patches.mT, patches))
+        return randomly_turned(patches, self.draws(patches)) if self._turns else patches

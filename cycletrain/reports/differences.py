@@ -26,6 +26,9 @@ def differing(configs: Sequence[Config]) -> dict[str, list[str]]:
     classes = [key.removesuffix("._target_") for key in varied if key.endswith("._target_")]
 
     def follows_from_a_class(key: str) -> bool:
+        # Each recipe has its own names for the pairs that its terms compare.
+        if "recipe" in classes and key.startswith("losses.") and key.endswith(".of"):
+            return True
         if len({repr(each[key]) for each in flat if key in each}) > 1:
             return False
         owners = [owner for owner in classes if key != f"{owner}._target_"]

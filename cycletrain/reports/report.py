@@ -8,7 +8,7 @@ from PIL import Image
 
 from cycletrain.calibration.record import Calibration
 from cycletrain.config.keys import leaves
-from cycletrain.config.monitor import summary_key
+from cycletrain.config.monitor import PERCEPTUAL, summary_key
 from cycletrain.config.settings import Settings, TermSettings
 from cycletrain.engine.meter import PREFIX
 from cycletrain.evaluation.protocol import Score
@@ -35,6 +35,7 @@ _OURS = (
     "val/bicubic_ssim",
     "val/linear_psnr",
     "val/linear_ssim",
+    *(f"val/bicubic_{name}" for name in PERCEPTUAL),
     "train/loss_scale",
     "train/skipped_steps",
 )
@@ -125,7 +126,11 @@ def _overview(curves: dict[str, Curve], monitor: str, best: int | None) -> list[
         chart("The critic's scores", lines(real="train/critic/real_score", fake="train/critic/fake_score")),
         chart("Learned noise, 8-bit levels", lines(sigma="train/noise/sigma")),
         *(
-            chart(name, {name: curve}, best=best if name == monitor else None)
+            chart(
+                name,
+                {name: curve, "bicubic": curves.get(f"val/bicubic_{summary_key(name)}")},
+                best=best if name == monitor else None,
+            )
             for name, curve in curves.items()
             if (name.count("/") == 1 or name == monitor or name.endswith("/error")) and name not in _OURS
         ),

@@ -2,6 +2,9 @@
 
 from collections.abc import Mapping
 
+from cycletrain.config.monitor import PERCEPTUAL, summary_key
+from cycletrain.config.settings import Settings
+
 MADE_LR = (
     "These scores are on LR that the run's own degenerator made. They show the generator's progress, and say "
     "nothing of real photos. For that, set data.val_hr and data.val_lr."
@@ -9,18 +12,25 @@ MADE_LR = (
 _BASELINES = {"val/bicubic_psnr": "bicubic interpolation", "val/linear_psnr": "a 9 x 9 linear filter"}
 
 
-def defeat(scores: Mapping[str, float], real: bool) -> str | None:
-    """The baselines that a run with real pairs has lost to."""
-    ours = scores.get("val/psnr")
-    if ours is None or not real:
+def compare_with_baselines(scores: Mapping[str, float], settings: Settings) -> str | None:
+    """A warning that names the baselines which the run has lost to, if there are any.
+
+    A GAN gives up PSNR on purpose, so where its monitor is a perceptual score, it is judged by that.
+    """
+    name = summary_key(settings.monitor)
+    if settings.is_gan and name in PERCEPTUAL and f"val/bicubic_{name}" in scores:
+        ours, theirs = scores[settings.monitor], scores[f"val/bicubic_{name}"]
+        margin = f"bicubic interpolation in {settings.monitor}, with {ours:.4g} against {theirs:.4g}"
+        beaten_by = [margin] if ours > theirs else []
+    elif "val/psnr" in scores:
+        ours = scores["val/psnr"]
+        beaten_by = [
+            f"{baseline} by {scores[key] - ours:.2f} dB"
+            for key, baseline in _BASELINES.items()
+            if scores.get(key, ours) > ours
+        ]
+    else:
         return None
-    beaten_by = [
-        f"{name} by {scores[key] - ours:.2f} dB"
-        for key, name in _BASELINES.items()
-        if scores.get(key, ours) > ours
-    ]
     return (
-        f"On the real validation pairs, this run loses to {', and to '.join(beaten_by)}."
-        if beaten_by
-        else None
+        f"On its validation images, this run loses to {', and to '.join(beaten_by)}." if beaten_by else None
     )

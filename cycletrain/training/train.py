@@ -16,13 +16,13 @@ from cycletrain.distributed.spawn import spawned
 from cycletrain.errors import Refusal
 from cycletrain.evaluation.perceptual import PerceptualScores
 from cycletrain.recipes import Recipe
-from cycletrain.reports.verdict import defeat
+from cycletrain.reports.verdict import compare_with_baselines
 from cycletrain.runs.checkpoint import RECORD_KEY, Record
 from cycletrain.runs.folder import RunFolder
 from cycletrain.training.build.data import Data
 from cycletrain.training.build.destination import Destination, Member
 from cycletrain.training.build.hardware import Hardware
-from cycletrain.training.build.job import Job, explaining_memory, prepare, send
+from cycletrain.training.build.job import Job, explaining_channels, explaining_memory, prepare, send
 from cycletrain.training.build.plugins import make_loggers, make_metrics
 from cycletrain.training.build.start import Start, continue_in, find_start
 from cycletrain.training.loop import Loop
@@ -75,7 +75,8 @@ def run_job(request: Request, member: Member | None = None, launched: Cluster | 
             _warn_of_unused_settings(request, start.settings, job.recipe)
             recorder = _open_run(request, job, destination, wandb_mode, stack)
         loop = Loop(job, recorder)
-        fit(loop)
+        with explaining_channels(start.settings):
+            fit(loop)
         # A complete run only has its results written again, in case a kill prevented that.
         if job.recipe.global_step == start.step:
             recorder.publish(start.step)
@@ -102,8 +103,8 @@ def run_job(request: Request, member: Member | None = None, launched: Cluster | 
         )
     if best := earlier_best(RunFolder(Path(settings.run_dir)), settings.monitor):
         logger.info("%s", best)
-    if loss := defeat(recorder.scores, job.data.linear is not None):
-        logger.warning("%s", loss)
+    if warning := compare_with_baselines(recorder.scores, settings):
+        logger.warning("%s", warning)
     return Result(Path(settings.run_dir), _Scores(recorder.scores), settings, job.data.learned_validation)
 
 

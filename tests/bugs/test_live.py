@@ -20,7 +20,7 @@ from tests.support import (
 )
 
 SMALL = ("generator.width=8", "generator.depth=1", "steps=2", "precision=fp32")
-GAN = ("recipe=adversarial", "gan=wgan_gp", "critic.width=4", "losses.generator.perceptual.weight=0")
+GAN = ("recipe=adversarial", "gan=wgan_gp", "critic.width=4")
 WRONG = "wrong"
 # Each network's gradient error at the two steps: by arithmetic where that gives one, else right or wrong.
 SILENT = {
@@ -40,7 +40,7 @@ SILENT = {
     "cross-loss-leak": {"generator": (WRONG, WRONG), "degenerator": (WRONG, WRONG)},
     "dead-loss-term": {"generator": (WRONG, WRONG), "degenerator": (0, 0)},
     "optimizer-coverage": {"generator": (0, 0), "degenerator": (1, 1)},
-    "params-cut-from-graph": {"generator": (0, 0), "degenerator": ("any", WRONG)},
+    "params-cut-from-graph": {"generator": ("any", WRONG), "degenerator": ("any", WRONG)},
     "partial-step": {"generator": (1, 0), "degenerator": (0, 0)},
     "scale-changed-between-steps": {"generator": (0.5, 0.5), "degenerator": (0, 0)},
     "scaled-grads-used-raw": {"generator": (1, 1), "degenerator": (1, 1)},

@@ -21,7 +21,7 @@ def network(model, role="generator", trust=False):
 @pytest.mark.parametrize(
     ("words", "role"),
     [
-        (["color=rgb"], "generator"),
+        (["color=luma"], "generator"),
         (["generator=rrdb", "scale=3"], "generator"),
         (["degenerator=blur"], "degenerator"),
     ],
@@ -36,7 +36,7 @@ def test_onnx_equals_pytorch_at_other_sizes(tmp_path, photos, words, role):
     assert str(ROOT).encode() not in (tmp_path / "new/model.onnx").read_bytes()
     session = onnxruntime.InferenceSession(tmp_path / "new/model.onnx")
     for images in (photo_tensor(side=20)[:1], photo_tensor(side=72)[..., :44]):
-        images = images[:, : 3 if "color=rgb" in words else 1].contiguous()
+        images = images[:, : 1 if "color=luma" in words else 3].contiguous()
         found = session.run(None, {"input": images.numpy()})[0]
         np.testing.assert_allclose(found, network(run, role)(images).detach(), atol=1e-5)
 
@@ -52,7 +52,7 @@ def test_onnx_that_has_frozen_a_size_is_not_written(tmp_path, photos):
 def test_exported_weights_are_the_same_model(tmp_path, photos, words):
     run = train(tmp_path / "run", photos, *words, *SMALL)
     succeed("export", run / "last.ckpt", tmp_path / "model.safetensors")
-    images = photo_tensor()[:, :1]
+    images = photo_tensor()
     torch.testing.assert_close(network(tmp_path / "model.safetensors")(images), network(run)(images))
     assert "part of the model itself" in refusal("export", run, run / "degenerator.safetensors")
     assert "a run's own weights" in refusal("export", run, run / "best/generator.safetensors")

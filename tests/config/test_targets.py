@@ -35,7 +35,7 @@ def test_a_network_beside_the_user_plugs_in(tmp_path, photos):
     shutil.copy(ROOT / "tests/plugins.py", tmp_path / "my_networks.py")
     (tmp_path / "conf/generator").mkdir(parents=True)
     (tmp_path / "conf/generator/mine.yaml").write_text(
-        "_target_: my_networks.Tiny\nchannels: 1\nscale: ${scale}\n"
+        "_target_: my_networks.Tiny\nchannels: 3\nscale: ${scale}\n"
     )
     words = tiny("run", photos, "--config-dir", "conf", "generator=mine", "ema_decay=0.9")
     # -P keeps the current folder off the path, as it is for an installed command.

@@ -50,7 +50,7 @@ def test_what_would_have_no_effect_is_refused(tmp_path, photos):
     assert "The nearest is lpips" in refusal(*bicubic, "--metrics=lpip")
     assert "Add --metrics" in refusal(*bicubic, "--perceptual-weights=vgg.pth")
     assert "no metric uses it" in refusal(*tiny(tmp_path, photos, "perceptual.weights=vgg.pth"))
-    assert "'lpips' or 'dists'" in refusal(*tiny(tmp_path, photos, "perceptual.metrics=[fid]"))
+    assert "'lpips', 'dists' or 'texture'" in refusal(*tiny(tmp_path, photos, "perceptual.metrics=[fid]"))
 
 
 @needs_extra

@@ -62,7 +62,6 @@ class Checks:
             *needed_folders([f"recipe={name}"], photos),
             "steps=40",
         ]
-        words += ["losses.generator.perceptual.weight=0"] * (name == "adversarial")
         if self.pretend:
             words += [*small(name, photos), *TINY, "steps=6"]
         _, plain_peak = self._train("plain", *words, "fast=false")

@@ -6,6 +6,7 @@ SMALL = ("scale=2", "generator.width=8", "generator.depth=1")
 # One network and one cheap term.
 LEAN = (
     *SMALL,
+    "color=luma",
     "recipe=supervised",
     "losses.generator.dssim.weight=0",
     "losses.generator.charbonnier.weight=0",
@@ -16,7 +17,7 @@ MUON = "optim.generator.optimizer._target_=cycletrain.engine.muon.Muon"
 
 def small(recipe, photos):
     words = [f"recipe={recipe}", *SMALL]
-    if recipe in ("cycle", "dual", "cyclegan"):
+    if recipe in ("cycle", "round_trip", "dual", "cyclegan"):
         words += ["degenerator.width=8", "degenerator.depth=1"]
     if recipe == "cyclegan":
         words += ["scale=1", "recipe.history=12"]
@@ -24,8 +25,6 @@ def small(recipe, photos):
         words += ["critic.width=4", "critic.depth=1"]
     if recipe == "texture":
         words.append("critic.width=4")
-    if recipe == "adversarial":
-        words.append("losses.generator.perceptual.weight=0")
     return [*words, *needed_folders(words, photos)]
 
 

@@ -10,15 +10,16 @@ pytest.importorskip("triton", reason="needs a CUDA build of torch, such as that 
 from tests.pretend.triton import build, generate
 
 NO_SSIM = ("losses.generator.dssim.weight=0",)
+NO_TEXTURE = "losses.generator.texture.weight=0"  # The texture recipe builds its kernels.
 CASES = {
     "cycle": ("cycle", "precision=fp16"),
     "dual": ("dual", "precision=fp32", "degradation=classic"),
     "supervised": ("supervised", *LEAN, "degradation=realesrgan"),
-    "cyclegan": ("cyclegan",),
+    "cyclegan": ("cyclegan", "recipe.match_tones=true"),
     "texture": ("texture",),
     "few_pairs": ("few_pairs",),
     "unpaired": ("unpaired", "losses.generator.cycle.every=1"),
-    "wgan_gp": ("adversarial", "gan=wgan_gp", "losses.critic.r1={every:1,weight:1}", *NO_SSIM),
+    "wgan_gp": ("adversarial", "gan=wgan_gp", "losses.critic.r1={every:1,weight:1}", *NO_SSIM, NO_TEXTURE),
 }
 
 

@@ -32,7 +32,7 @@ CASES = {
         "patch_size=24",
     ),
     "unpaired": ("unpaired", "precision=bf16", "gan=least_squares", "losses.generator.cycle.every=1"),
-    "cyclegan": ("cyclegan", "precision=bf16"),
+    "cyclegan": ("cyclegan", "precision=bf16", "recipe.match_tones=true"),
     # In bf16, rounding alone moves its terms' cosines by tenths within these steps.
     "texture": ("texture", "precision=fp32"),
     "lazy_r1": ("adversarial", "precision=bf16", "losses.critic.r1={every:3,weight:50}"),

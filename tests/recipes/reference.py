@@ -39,7 +39,7 @@ def dual(G, D, lr, hr):
 
 
 LOSSES = {
-    "cycle": {
+    "round_trip": {
         "degenerator": lambda G, D, lr, hr: recon(D(hr), lr) + l1(G(D(hr)), hr) + 0.5 * l1(D(hr), lr),
         "generator": lambda G, D, lr, hr: recon(G(D(hr)), hr) + l1(D(G(D(hr))), lr) + 0.5 * l1(G(D(hr)), hr),
     },
@@ -51,8 +51,32 @@ LOSSES = {
 MARGIN = 3
 
 
-def charbonnier(a, b):
-    return ((a - b) ** 2 + 0.02**2).sqrt().mean()
+def charbonnier(a, b, epsilon=0.02):
+    return ((a - b) ** 2 + epsilon**2).sqrt().mean()
+
+
+def turned(images, draws):
+    ways = draws.uniform("turn", 3) < 0.5
+    results = []
+    for image, (down, across, diagonal) in zip(images, ways, strict=True):
+        image = image.flip([axis for axis, flip in ((1, down), (2, across)) if flip])
+        results.append(image.transpose(1, 2) if diagonal else image)
+    return torch.stack(results)
+
+
+def cycle(nets, batch, draws, step):
+    G, D, (lr, hr) = nets["generator"], nets["degenerator"], batch
+    turned_hr = turned(hr, draws)
+    turned_lr = (turned(lr, draws) + D(turned_hr) - turned(D(hr), draws)).detach()
+    output, back = G(turned_lr), charbonnier(D(G(lr)), lr, 0.005)
+    rmse = sum(
+        (((a - b) ** 2).mean() + 0.01**2).sqrt() for a, b in zip(output, turned_hr, strict=True)
+    ) / len(hr)
+    made = 4 * rmse + 1.2 * (1 - ssim(output, turned_hr)) + 2 * charbonnier(output, turned(G(lr), draws))
+    return {
+        "degenerator": recon(D(hr), lr) + 0.5 * l1(D(hr), lr) + 0.5 * back,
+        "generator": recon(G(lr), hr) + 0.5 * l1(G(lr), hr) + back + made,
+    }
 
 
 def inside(images, margin):
@@ -215,6 +239,7 @@ def phases(recipe, gan="non_saturating"):
         return {name: loss(*given) for name, loss in LOSSES[recipe].items()}
 
     return {
+        "cycle": [cycle],
         "few_pairs": [few_pairs],
         "texture": [texture],
         "adversarial": [partial(critic_phase, gan, restored), partial(adversarial, gan)],

@@ -21,6 +21,7 @@ from tests.support import (
     train,
     wandb_history,
     weights,
+    without_the_verdict,
 )
 
 TEACHER = "+networks.teacher={_target_:cycletrain.networks.Compact,channels:1,scale:2,width:8,depth:1}"
@@ -40,6 +41,11 @@ def recipe(name):
 @pytest.fixture(autouse=True)
 def unseen():
     own.SEEN.clear()
+
+
+def test_a_network_of_one_channel_in_a_colour_run_is_named(tmp_path, photos):
+    said = refusal(*tiny(tmp_path, photos, *DISTIL, "color=rgb"))
+    assert "networks.teacher.channels is 1, but color=rgb gives 3" in said
 
 
 def test_a_network_of_any_name_has_all_that_ours_have(tmp_path, photos):
@@ -179,6 +185,7 @@ def test_a_term_whose_pair_never_comes_is_named(tmp_path, photos):
 def test_what_shows_only_in_training_is_said_once(tmp_path, photos, name, word, warning):
     base = LEAN if issubclass(getattr(own, name), Supervised) else small("dual", photos)
     said = succeed(*tiny(tmp_path, photos, *base, recipe(name), word, "validate_every=2")).err
+    said = without_the_verdict(said)
     assert said.count(warning) == 1 if warning else "warning" not in said
 
 

@@ -17,6 +17,7 @@ from cycletrain.config.settings import check_settings
 from cycletrain.data.augment import bicubic_variants, hr_variants
 from cycletrain.data.batches import Batches
 from cycletrain.data.demo import demo_pairs
+from cycletrain.data.draws import Draws
 from cycletrain.data.patches import PatchSampler
 from cycletrain.data.pool import pool_in_memory
 from cycletrain.recipes import Pair
@@ -31,6 +32,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 STEPS = 8
 ROLES = {
     "cycle": ["generator", "degenerator"],
+    "round_trip": ["generator", "degenerator"],
     "supervised": ["generator"],
     "dual": ["generator", "degenerator"],
     "few_pairs": ["generator", "degenerator", "noise"],
@@ -46,11 +48,11 @@ SGD = {"generator": 0.02, "degenerator": 0.005, "noise": 0.02, "critic": 0.01}
 def make_recipe(name, rates, *overrides, gan="non_saturating"):
     """From the shipped config, so that its weights are checked too."""
     words = [f"recipe={name}", f"steps={STEPS}", "scale=2", "patch_size=12", "batch_size=4", "max_norm=null"]
-    words += ["generator.width=8", "generator.depth=1", "ema_decay=null"]
-    if name in ("cycle", "dual"):
+    words += ["generator.width=8", "generator.depth=1", "ema_decay=null", "color=luma"]
+    if name in ("cycle", "round_trip", "dual"):
         words += ["degenerator.width=8", "degenerator.depth=1"]
     if name == "adversarial":
-        words.append("losses.generator.perceptual.weight=0")
+        words.append("losses.generator.texture.weight=0")
     if name == "few_pairs":
         words.append("recipe.real_share=0.4")
     if "critic" in ROLES[name]:
@@ -176,7 +178,14 @@ def test_each_objective_and_penalty_matches_the_plain_loop(device, name, critic,
 
 @pytest.mark.parametrize("parts", [1, 2])
 def test_the_texture_recipe_matches_the_plain_loop(device, parts):
-    words = ["recipe=texture", f"steps={STEPS}", "scale=2", "batch_size=4", f"accumulate={parts}"]
+    words = [
+        "recipe=texture",
+        "color=luma",
+        f"steps={STEPS}",
+        "scale=2",
+        "batch_size=4",
+        f"accumulate={parts}",
+    ]
     words += ["generator.width=8", "generator.depth=1", "critic.width=4", "~optim.critic.optimizer.betas"]
     words += [f"~losses.generator.{key}" for key in ("texture", "grid", "adversarial.share")]
     for network in ("generator", "critic"):
@@ -226,7 +235,10 @@ def test_weights_match_under_a_scale_that_grows_and_overflows(name, owner, rates
 )
 def test_real_precisions_stay_near_the_plain_loop(device, name, gan, precision, tolerance):
     """In fp16 the scale grows so fast that it overflows of itself, and those updates are left out."""
-    recipe, batches = make_recipe(name, SGD, gan=gan), batches_of(name)
+    # The terms of cycle weigh six times as much in all, and SGD at the usual rate would amplify rounding.
+    rates = SGD | {"generator": 0.004} if name == "cycle" else SGD
+    recipe = make_recipe(name, SGD, f"optim.generator.learning_rate={rates['generator']}", gan=gan)
+    batches = batches_of(name)
     start = copy.deepcopy(networks_of(recipe))
     scaler = GradScaler(device.type, 4096.0, 64.0, 1 / 64, 2) if precision == "16-mixed" else None
     skipped, after_step = set(), recipe._after_step
@@ -241,7 +253,7 @@ def test_real_precisions_stay_near_the_plain_loop(device, name, gan, precision, 
         fit(recipe, batches, plugin, device)
     assert 0 < len(skipped) < STEPS * len(ROLES[name]) / 2 if scaler else not skipped
     expected, _ = reference.train(
-        reference.phases(name, gan), start, batches, torch.optim.SGD, SGD, None, skipped
+        reference.phases(name, gan), start, batches, torch.optim.SGD, rates, None, skipped
     )
     assert max(errors(start, networks_of(recipe), expected)) < tolerance
 
@@ -273,19 +285,23 @@ def test_a_penaltys_gradient_keeps_full_precision_under_autocast(device, gan, dt
     assert (found.cpu() - expected).norm() < 1e-4 * expected.norm()
 
 
-def test_logged_values_are_those_of_the_definition():
-    batches = batches_of("cycle")
-    recipe = make_recipe("cycle", ADAM, "accumulate=2")
-    G, D = (copy.deepcopy(network).double() for network in networks_of(recipe).values())
+@pytest.mark.parametrize("name", ["cycle", "round_trip"])
+def test_logged_values_are_those_of_the_definition(name):
+    batches = batches_of(name)
+    recipe = make_recipe(name, ADAM, "accumulate=2")
+    networks = copy.deepcopy(networks_of(recipe))
+    G, D = (network.double() for network in networks.values())
     lr, hr = (images.double() for images in batches[0])
     fit(recipe, batches[:1])
     logged = {name: count.mean for name, count in recipe.tally.take().items()}
+    losses = reference.phases(name)[0](networks, (lr, hr), Draws(0, 0, torch.arange(4)).within("recipe"), 0)
+    restored = G(lr if name == "cycle" else D(hr))
     expected = {
-        "generator/loss": reference.LOSSES["cycle"]["generator"](G, D, lr, hr),
-        "generator/ssim": reference.ssim(G(D(hr)), hr),
-        "generator/cycle": reference.l1(D(G(D(hr))), lr),
-        "generator/psnr": (-10 * (G(D(hr)) - hr).square().mean((1, 2, 3)).log10()).mean(),
-        "degenerator/loss": reference.LOSSES["cycle"]["degenerator"](G, D, lr, hr),
+        "generator/loss": losses["generator"],
+        "generator/ssim": reference.ssim(restored, hr),
+        "generator/cycle": reference.charbonnier(D(restored), lr, 0.005 if name == "cycle" else 0),
+        "generator/psnr": (-10 * (restored - hr).square().mean((1, 2, 3)).log10()).mean(),
+        "degenerator/loss": losses["degenerator"],
         "degenerator/ssim": reference.ssim(D(hr), lr),
         "degenerator/identity": reference.l1(D(hr), lr),
     }

@@ -157,7 +157,9 @@ def test_compare_ranks_a_sweep_and_shows_only_what_differs(sweep, tmp_path, monk
 
 
 def test_keys_that_only_repeat_the_scale_and_colour_get_no_column(sweep, tmp_path, photos):
-    other = train(tmp_path / "other", photos, "recipe=supervised", "scale=2", "color=rgb", "degenerator=blur")
+    other = train(
+        tmp_path / "other", photos, "recipe=supervised", "scale=2", "color=luma", "degenerator=blur"
+    )
     table = succeed("compare", sweep / "3", other, "--output", tmp_path / "page.html").out
     assert table.splitlines()[0].split()[8:] == ["scale", "color"]
 

@@ -19,7 +19,7 @@ STORED = ROOT / "tests/runs/stored/curves"
 @pytest.mark.slow
 def test_the_loss_curves_have_not_drifted(tmp_path, recipe):
     words = [f"recipe={recipe}", "steps=12", "log_every=1", "generator.width=8", "generator.depth=1"]
-    words += ["losses.generator.perceptual.weight=0"] if recipe == "adversarial" else []
+    words += [] if recipe in ("cycle", "round_trip", "cyclegan") else ["color=luma"]
     rows = metrics(train(tmp_path, "null", *words))
     curves = {key: [float(f"{row[key]:.6g}") for row in rows] for key in rows[0] if key.endswith("/loss")}
     if os.environ.get("STORE_CURVES"):

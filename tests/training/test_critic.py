@@ -10,6 +10,8 @@ WORDS = (
     "generator.depth=1",
     "critic.width=8",
     "log_every=5",
+    "color=luma",
+    "losses.generator.texture.weight=0",
 )
 
 

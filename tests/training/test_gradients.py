@@ -31,7 +31,7 @@ def gradient(loss, network):
 @pytest.mark.parametrize("accumulate", [1, 2])
 def test_norms_and_cosines_are_those_of_plain_autograd(how, accumulate):
     recipe, batch = (
-        make_recipe("cycle", ADAM, f"accumulate={accumulate}").double(),
+        make_recipe("round_trip", ADAM, f"accumulate={accumulate}").double(),
         batches_of("cycle", torch.float64)[0],
     )
     (G, D), (lr, hr) = copy.deepcopy(networks_of(recipe)).values(), batch

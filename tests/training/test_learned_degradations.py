@@ -100,7 +100,7 @@ def test_they_run_on_the_demo_photos_and_with_any_degenerator(tmp_path, recipe):
         (["degradation=classic", "degradation.stages.jpeg.quality=500"], "quality"),
         (["gan=hinge"], "this recipe trains no critic."),
         (["recipe=adversarial", "gan=hing"], "The nearest is hinge"),
-        (["recipe=adversarial", "critic.channels=3"], "The critic failed on a patch"),
+        (["recipe=adversarial", "critic.channels=1"], "The critic failed on a patch"),
         (["recipe=adversarial", "+losses.critic.adversarial.every=2"], "needs a term with every=1"),
         (["recipe=adversarial", "losses.critic.adversarial.loss.kind=vanilla"], "must be one of"),
     ],

@@ -31,7 +31,7 @@ from tests.support import (
 )
 
 SIGNAL = "+losses.generator.own.loss={_target_:tests.plugins.Signalling,at:[2]}"
-SMALL = ("scale=2", "generator.width=4", "generator.depth=1")
+SMALL = ("scale=2", "color=luma", "generator.width=4", "generator.depth=1")
 
 
 def few(folder, sources, extra):
@@ -46,7 +46,8 @@ def calibration_of(run):
 def test_training_starts_from_what_calibrate_prints_and_leaves_a_mismatch_out(tmp_path, photos):
     words = few(tmp_path, pairs(gaussian(2), 2, shift=[(1, 0), (-1, 0), (0, 0), (0, 0)], sigma=2), photos)
     shutil.copy(tmp_path / "lr/camera.png", tmp_path / "lr/coffee.png")
-    said = succeed(*tiny(tmp_path / "run", *words, f"data.val_hr={photos}")).err
+    validation = f"data.val_hr={words[0]}", f"data.val_lr={tmp_path / 'lr'}"
+    said = succeed(*tiny(tmp_path / "run", *words, *validation)).err
     assert "are left out: coffee." in said
     assert "Training on 3 images" in said
     for side in ("hr", "lr"):

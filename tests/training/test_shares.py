@@ -95,7 +95,7 @@ def test_a_run_follows_a_plain_float64_loop(tmp_path, photos, monkeypatch, words
     monkeypatch.setattr(GradScaler, "__init__", partialmethod(GradScaler.__init__, init_scale=1024.0))
     sgd = "optim.generator.optimizer._target_=torch.optim.SGD", "optim.generator.learning_rate=0.002"
     run = train(tmp_path, photos, *words, *sgd, "steps=8", "max_norm=null")
-    start, network = initial_weights(run)["generator"], Compact(1, 2, 8, 1)
+    start, network = initial_weights(run)["generator"], Compact(3, 2, 8, 1)
     network.load_state_dict(start)
     asked = {
         name: term["share"]

@@ -26,7 +26,7 @@ from cycletrain.recipes.base.updater import RecipeUpdater, SteppedByHand
 
 logger = logging.getLogger(__name__)
 
-RECONSTRUCTION = "reconstruction"
+RECONSTRUCTION, PAIRED = "reconstruction", "paired"
 LOGGED_PER_NETWORK = ("loss", "ssim", "psnr", "learning_rate", "grad_norm")
 LOGGED_BY_NAME = {"noise": ("sigma",), "critic": ("real_score", "fake_score", "accuracy", "spread")}
 USERS = "logged:"
@@ -98,6 +98,7 @@ class Recipe(LightningModule):
         self._require_declared(network, list(pairs))
         given = {name: (pair,) if isinstance(pair, Tensor) else pair for name, pair in pairs.items()}
         setup, values, logged = self.network_setups[network], {}, {}
+        scored = PAIRED if len(given.get(PAIRED, ())) else RECONSTRUCTION
         for term in setup.terms:
             if len(given.get(term.of, ())) and term.is_due(self.global_step):
                 logged[term.name] = term(*given[term.of])
@@ -108,12 +109,12 @@ class Recipe(LightningModule):
                     self._warn_of_dead_term(f"{network}/{term.name}")
                 if self.term_hook is not None:
                     self.term_hook(network, term.name, values[term.name])
-                if term.of == RECONSTRUCTION and type(term.loss) is SSIMLoss:
+                if term.of == scored and type(term.loss) is SSIMLoss:
                     logged["ssim"] = 1 - logged[term.name].detach()
         if not values:
             raise Refusal(f"No term under losses.{network} is of any of these pairs: {', '.join(pairs)}.")
         logged["loss"] = torch.stack(list(values.values())).sum()
-        if _are_images(images := given.get(RECONSTRUCTION, ())):
+        if _are_images(images := given.get(scored, ())):
             with torch.no_grad():
                 logged["psnr"] = psnr(*images)
                 if "ssim" not in logged:

@@ -5,9 +5,10 @@ import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 
 from cycletrain.calibration.record import Calibration
 from cycletrain.config.settings import Settings
@@ -21,7 +22,7 @@ from cycletrain.evaluation.linear import linear_scores, sums_of
 from cycletrain.evaluation.pairs import Pairs
 from cycletrain.evaluation.protocol import Score, at_8_bits, size_problems
 from cycletrain.images.arrays import ImagePair
-from cycletrain.images.pixels import to_pixels, to_tensor
+from cycletrain.images.pixels import Color, to_pixels, to_tensor
 from cycletrain.recipes import Recipe
 from cycletrain.training.build import own_data
 from cycletrain.training.build.calibration import aligned, begin_from, calibrate
@@ -30,10 +31,13 @@ from cycletrain.training.build.hooks import written
 from cycletrain.training.build.samplers import make_batches
 from cycletrain.training.build.sources import UNRELATED, Sources, read_sources, read_validation
 from cycletrain.training.build.start import Start
+from cycletrain.training.build.tones import IMAGES_FOR_TONES, fit_tones
+from cycletrain.training.build.validation_lr import PAIRS_TO_CHECK, require_validation_lr
 
 logger = logging.getLogger(__name__)
 
 _MOST_FOR_LINEAR = 32
+_Item = TypeVar("_Item")
 
 
 @dataclass(frozen=True)
@@ -56,7 +60,7 @@ def load_data(start: Start, recipe: Recipe, device: torch.device, places: range)
     """`places` are this rank's slice of each batch."""
     settings = start.settings
     if settings.data.dataset:
-        data = _from_dataset(settings, recipe, device, places)
+        data = _from_dataset(start, recipe, device, places)
     else:
         data = _from_folders(start, recipe, device, places)
     if node := settings.data.val_dataset:
@@ -65,7 +69,8 @@ def load_data(start: Start, recipe: Recipe, device: torch.device, places: range)
     return data if "generator" in recipe.network_setups else replace(data, validation=Pairs())
 
 
-def _from_dataset(settings: Settings, recipe: Recipe, device: torch.device, places: range) -> Data:
+def _from_dataset(start: Start, recipe: Recipe, device: torch.device, places: range) -> Data:
+    settings = start.settings
     assert settings.data.dataset is not None
     if recipe.data_kind in ("few_pairs", "unpaired"):
         raise Refusal("This recipe crops folders with a margin of its own, so it takes no data.dataset.")
@@ -88,10 +93,24 @@ def _from_dataset(settings: Settings, recipe: Recipe, device: torch.device, plac
     }
     batches = ItemBatches(dataset, indices, partial(own_data.as_batch, settings, key), **sizes)
     batches.seek(0)
+    if recipe.data_kind == "domains" and isinstance(batches.current(), Pair):
+        items = partial(
+            own_data.single_items,
+            settings,
+            key,
+            dataset,
+            _spread(indices, IMAGES_FOR_TONES),
+            torch.device("cpu"),
+        )
+        fit_tones(recipe, (item.lr for item in items()), (item.hr for item in items()))
     data = Data(
         batches, Pairs(), tuple, False, f"{len(indices)} items", f"{len(indices)} of {len(dataset)} items"
     )
     if chosen.val_hr:
+        if scorable:
+            require_validation_lr(
+                start, own_data.validation_pairs(settings, key, dataset, _spread(indices, PAIRS_TO_CHECK))
+            )
         pairs = _scored(read_validation(settings), settings.scale, bicubic=not chosen.val_lr)
         return replace(data, validation=pairs, validation_batches=partial(_whole, pairs, settings, device))
     data = _validating_on(data, settings, device, key, dataset, held)
@@ -127,6 +146,10 @@ def _whole(pairs: Pairs, settings: Settings, device: torch.device) -> Iterator[P
 def _from_folders(start: Start, recipe: Recipe, device: torch.device, places: range) -> Data:
     settings = start.settings
     sources = read_sources(settings, recipe.data_kind)
+    if settings.data.lr and recipe.data_kind not in UNRELATED and not settings.data.overfit:
+        require_validation_lr(
+            start, (pair.pair(settings.scale) for pair in _spread(sources.hr, PAIRS_TO_CHECK))
+        )
     degradation = _degradation(settings, device)
     validation = _scored(sources.validation, settings.scale, bicubic=not sources.real_validation)
     if degradation is not None and not sources.real_validation:
@@ -144,6 +167,8 @@ def _from_folders(start: Start, recipe: Recipe, device: torch.device, places: ra
             "That shows the generator's progress, and not whether the degenerator is right."
         )
 
+    if recipe.data_kind == "domains":
+        fit_tones(recipe, *(_images(side, settings.color) for side in (sources.unpaired_lr, sources.hr)))
     if calibration := calibrate(start, sources):
         begin_from(calibration, recipe, start)
     used = aligned(sources, calibration, settings.patch_size)
@@ -156,8 +181,17 @@ def _from_folders(start: Start, recipe: Recipe, device: torch.device, places: ra
     return Data(batches, validation, whole, learned, _describe(used), digest, calibration, linear)
 
 
+def _spread(items: Sequence[_Item], most: int) -> Sequence[_Item]:
+    """At most that many of them, from all over the sequence."""
+    return items[:: len(items) // most + 1]
+
+
+def _images(sources: list[Source], color: Color) -> Iterator[Tensor]:
+    return (to_tensor(source.load()[0], color) for source in _spread(sources, IMAGES_FOR_TONES))
+
+
 def _score_linear(paired: list[Source], scale: int, validation: Pairs) -> list[Score]:
-    chosen = paired[:: len(paired) // _MOST_FOR_LINEAR + 1]
+    chosen = _spread(paired, _MOST_FOR_LINEAR)
     return linear_scores(validation, [sums_of(each.pair(scale), scale) for each in chosen], scale)
 
 

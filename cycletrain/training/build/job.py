@@ -11,7 +11,8 @@ from lightning.pytorch import Callback
 from cycletrain.config.settings import Settings
 from cycletrain.distributed.cluster import Cluster, SharedRefusal
 from cycletrain.engine.device import free_device_memory
-from cycletrain.errors import Refusal
+from cycletrain.errors import Refusal, first_line
+from cycletrain.images.pixels import CHANNELS
 from cycletrain.recipes import Recipe
 from cycletrain.runs.loading import load_plain
 from cycletrain.training.build.data import Data, load_data
@@ -60,6 +61,23 @@ def receive(cluster: Cluster) -> Start | int:
         return int(content)
     config, checkpoint = load_plain(io.BytesIO(content), "the leader's message")
     return Start(Settings.model_validate(config), checkpoint=checkpoint, leads=False)
+
+
+@contextmanager
+def explaining_channels(settings: Settings) -> Iterator[None]:
+    """Those under `networks` may be fed anything, so they cannot be tried on a patch beforehand."""
+    try:
+        yield
+    except RuntimeError as error:
+        wanted = CHANNELS[settings.color]
+        unlike = [name for name, node in settings.networks.items() if node.get("channels", wanted) != wanted]
+        if not unlike or "channels" not in str(error):
+            raise
+        raise Refusal(
+            f"networks.{unlike[0]}.channels is {settings.networks[unlike[0]]['channels']}, but "
+            f"color={settings.color} gives {wanted}, and the step failed: {first_line(error)}. Change color, "
+            "or write channels: ${channels:${color}}."
+        ) from error
 
 
 @contextmanager

@@ -93,6 +93,7 @@ def _try_on_a_patch(network: nn.Module, name: str, settings: Settings, critic_se
     except Exception as error:
         needs_colour = isinstance(network, Spandrel) and settings.color == "luma"
         advice = " Many of spandrel's architectures need color=rgb." * needs_colour
+        advice += " A network of one channel needs color=luma." * (settings.color == "rgb")
         raise Refusal(f"The {name} failed on a patch: {task}, but raised {error!r}.{advice}") from error
     found = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
     if not isinstance(output, Tensor) or found != (wanted or found):

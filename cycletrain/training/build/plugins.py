@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.loggers import Logger
 
-from cycletrain.config.monitor import OUR_SCORES, summary_key
+from cycletrain.config.monitor import OUR_SCORES, PERCEPTUAL, summary_key
 from cycletrain.config.settings import Settings
 from cycletrain.config.targets import build, build_callable
 from cycletrain.errors import Refusal
@@ -16,6 +16,7 @@ _Kind = TypeVar("_Kind")
 # Ours, in metrics.csv or summary.json.
 _TAKEN = {
     *map(summary_key, OUR_SCORES),
+    *(f"bicubic_{name}" for name in PERCEPTUAL),
     *("degenerator", "round_trip", "samples", "kernel", "steps", "skipped_steps", "loss_scale", "device"),
     *("precision", "compiled", "captured", "versions", "format_version", "steps_per_second"),
     *("bug", "made_lr", "stopped_by"),

@@ -88,8 +88,6 @@ def read_sources(settings: Settings, kind: str) -> Sources:
     whole = [each for each in validation if each.files not in split]
     checks.warn(checks.leak_warnings(checks.leaks(hr + extra_hr, whole, facts)))
     real_validation = bool(data.val_dataset or (data.val_lr if data.val_hr else partners))
-    if partners and not real_validation:
-        logger.warning("data.lr is set but data.val_lr is not, so validation scores bicubic LR, not yours.")
     return Sources(hr, extra_hr, unpaired_lr, validation, real_validation, too_large)
 
 
@@ -164,10 +162,6 @@ def _conflicts(settings: Settings, kind: str) -> list[str]:
         )
     if kind == "domains" and data.hr and not data.lr:
         problems.append("This recipe maps one set of images to another. Name the first with data.lr.")
-    if settings.scale == 1 and kind == "pairs" and data.lr and data.val_hr and not data.val_lr:
-        problems.append(
-            "At scale=1 the inputs for data.val_hr cannot be made from it. Name them with data.val_lr."
-        )
     if kind in ("pairs", "domains") and data.extra_hr:
         problems.append("data.extra_hr is set, but this recipe would not use it. Choose recipe=few_pairs.")
     if kind == "few_pairs" and data.hr and not data.extra_hr:

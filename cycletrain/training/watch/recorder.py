@@ -14,7 +14,7 @@ from cycletrain.engine.meter import PREFIX as GRADIENTS
 from cycletrain.files import replacing
 from cycletrain.recipes.base.recipe import USERS
 from cycletrain.reports.report import write_report
-from cycletrain.reports.verdict import MADE_LR, defeat
+from cycletrain.reports.verdict import MADE_LR, compare_with_baselines
 from cycletrain.runs.checkpoint import RECORD_KEY, Record
 from cycletrain.runs.folder import RunFolder
 from cycletrain.runs.metrics_file import MetricsFile, read_rows
@@ -74,7 +74,7 @@ class Recorder:
         self._stopwatch.start(steps - step)
 
     def validate_the_start(self, trainer: Trainer) -> None:
-        """So that `best/` is never worse than the given weights, and a faulty hook or monitor shows now."""
+        """So that the given weights compete for `best/`, and a faulty hook or monitor shows now."""
         settings, fresh = self.settings, trainer.global_step == 0
         tuning = fresh and (settings.init_from or settings.weights)
         hooked = fresh and written([self._recipe], IN_VALIDATION)
@@ -151,7 +151,7 @@ class Recorder:
                 "Step %d: %s", step, describe_scores(validation.scores, self.settings.monitor, made_lr)
             )
             # Scores on made LR rise as the degenerator blurs less, so they do not say which step is best.
-            if made_lr or beats_best(self.settings, self._folder, validation.scores):
+            if made_lr or beats_best(self.settings, self._folder, step, validation.scores):
                 write_results(
                     self._folder.best, self._recipe, self.settings, validation.scores, self._facts(step)
                 )
@@ -215,7 +215,8 @@ class Recorder:
         networks = list(self._recipe.owned_optimizers)
         shown = validation.scores, validation.images, validation.samples, validation.kernel
         data = self._job.data
-        caution = MADE_LR if data.learned_validation else defeat(validation.scores, data.linear is not None)
+        warning = compare_with_baselines(validation.scores, self.settings)
+        caution = " ".join(filter(None, (warning, MADE_LR * data.learned_validation)))
         write_report(self.settings, networks, step, *shown, calibration=data.calibration, caution=caution)
         if validation.kernel:
             with replacing(self._folder.kernel) as file:

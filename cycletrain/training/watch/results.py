@@ -68,9 +68,14 @@ def describe_scores(scores: Mapping[str, float], monitor: str, made_lr: bool) ->
     )
     return (
         f"PSNR {scores['val/psnr']:.2f} dB, SSIM {scores['val/ssim']:.4f} ({baselines})"
-        + "".join(f", {name} {scores[name]:.4g}" for name in shown)
+        + "".join(f", {_beside_bicubic(scores, name)}" for name in shown)
         + ", on LR that its own degenerator made, not on real LR" * made_lr
     )
+
+
+def _beside_bicubic(scores: Mapping[str, float], name: str) -> str:
+    baseline = scores.get(f"val/bicubic_{summary_key(name)}")
+    return f"{name} {scores[name]:.4g}" + ("" if baseline is None else f" (bicubic: {baseline:.4g})")
 
 
 def earlier_best(folder: RunFolder, monitor: str) -> str:

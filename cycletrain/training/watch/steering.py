@@ -27,11 +27,18 @@ def require_monitor(settings: Settings, logged: Collection[str]) -> None:
         raise Refusal(f"monitor is {settings.monitor}, which this run does not log. {advice}")
 
 
-def beats_best(settings: Settings, folder: RunFolder, scores: Mapping[str, float]) -> bool:
-    if settings.monitor not in scores:
+def competes(settings: Settings, step: int | None) -> bool:
+    """Whether the weights of this step may be the best. Those that a GAN starts from are no GAN yet."""
+    return step != 0 or not settings.is_gan
+
+
+def beats_best(settings: Settings, folder: RunFolder, step: int, scores: Mapping[str, float]) -> bool:
+    if settings.monitor not in scores or not competes(settings, step):
         return False
     best = folder.best.read_summary()
-    if abs(scores.get(_BASELINE, 0) - (best.get(summary_key(_BASELINE)) or 0)) > _SAME or not best:
+    if not best or not competes(settings, best.get("steps")):
+        return True
+    if abs(scores.get(_BASELINE, 0) - (best.get(summary_key(_BASELINE)) or 0)) > _SAME:
         return True
     return settings.judge.beats(scores[settings.monitor], best.get(summary_key(settings.monitor)))
 
@@ -53,7 +60,11 @@ class Patience:
     def see(self, step: int, row: Row) -> None:
         judge, best = self._settings.judge, self._best
         # A validation that only marks a stop would make the count depend on where the run was stopped.
-        if judge.name not in row or step % self._settings.validate_every:
+        if (
+            judge.name not in row
+            or step % self._settings.validate_every
+            or not competes(self._settings, step)
+        ):
             return
         afresh = best is None or abs(row.get(_BASELINE, 0) - best.get(_BASELINE, 0)) > _SAME
         if best is None or afresh or judge.beats(row[judge.name], best[judge.name]):

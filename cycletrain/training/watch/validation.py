@@ -60,6 +60,7 @@ class Validator:
                 "no pairs of images."
             )
         self._bicubic: list[Score] = []
+        self._bicubic_perceptual: list[dict[str, float]] = []
         self._linear = data.linear(pairs) if data.linear and pairs else []
 
     def rehearse(self, networks: Mapping[str, nn.Module]) -> None:
@@ -106,13 +107,18 @@ class Validator:
         scale, color, perceptual = self._scale, self._color, []
         scores: dict[str, list[Score]] = defaultdict(list)
         samples: dict[str, Crops] = {}
-        names, bicubic = list[str](), self._bicubic if pictures and not self._learned_lr else []
+        names, bicubic, bicubic_perceptual = list[str](), list[Score](), list[dict[str, float]]()
+        if pictures and not self._learned_lr:  # The same images every time, so bicubic is scored once.
+            bicubic, bicubic_perceptual = self._bicubic, self._bicubic_perceptual
         for pair in pairs:
             if self._learned_lr:
                 pair = self._with_learned_lr(networks, pair, len(names))
             names.append(pair.name)
             if len(bicubic) < len(names):
-                bicubic.append(score(outputs.bicubic_output(pair.lr, scale), pair.hr, scale))
+                output = outputs.bicubic_output(pair.lr, scale)
+                bicubic.append(score(output, pair.hr, scale))
+                bicubic_perceptual.append(self._perceptual(output, pair) if pictures else {})
+                del output
             output = outputs.upscale(networks["generator"], pair, color)
             scores["val/"].append(score(output, pair.hr, scale))
             if metrics:
@@ -140,15 +146,16 @@ class Validator:
             for name, value in mean_score(each)._asdict().items()
         }
         if metrics:
-            means |= {f"val/{name}": fmean(each[name] for each in perceptual) for name in perceptual[0]}
+            for prefix, images in (("val/", perceptual), ("val/bicubic_", bicubic_perceptual)):
+                means |= {prefix + name: fmean(image[name] for image in images) for name in images[0]}
             means |= metrics.take()
         kernel = (
             kernel_plot(networks["degenerator"], scale, color)
             if pictures and "degenerator" in networks
             else None
         )
-        images = zip(names, scores["val/"], scores["val/bicubic_"], strict=False)
-        return Validation(means, samples, kernel, list(images))
+        by_image = zip(names, scores["val/"], scores["val/bicubic_"], strict=False)
+        return Validation(means, samples, kernel, list(by_image))
 
     def _with_learned_lr(self, networks: Mapping[str, nn.Module], pair: ImagePair, place: int) -> ImagePair:
         camera = Resizer(self._scale, False, networks["degenerator"], self._color, networks.get("noise"))
