@@ -14,11 +14,9 @@ from cycletrain.images.kernels import response, warped
 # A pair agrees with the other estimate if they differ by no more than this share of any frequency's contrast.
 # More pairs are believed further.
 _LEEWAY_PER_PAIR = 0.05
-# However far the two disagree, the unpaired kernel counts as only this many pairs: it rests on as few photos.
+# As to the blur's width, the unpaired estimate counts as only this many pairs: it rests on as few photos.
 _WORTH_IN_PAIRS = 2
 _ENOUGH_PAIRS = 10
-# In cycles per LR pixel.
-_FREQUENCIES = torch.linspace(0.05, 0.5, 10, dtype=torch.float64)
 
 
 def is_thin_evidence(paired: Calibration) -> bool:
@@ -27,16 +25,26 @@ def is_thin_evidence(paired: Calibration) -> bool:
 
 
 def reconciled(paired: Calibration, unpaired: Calibration) -> Calibration:
-    """The unpaired kernel, moved towards that of the pairs: all the way if the two nearly agree."""
-    frequencies = _FREQUENCIES / paired.scale
-    in_blur = (response(paired.taps, frequencies) - response(unpaired.taps, frequencies)).abs().max()
+    """The unpaired kernel, moved towards that of the pairs: all the way if the two nearly agree.
+
+    Its width always moves part of the way. Its shape and its shift move only as far as the two agree.
+    """
+    # Up to one cycle per LR pixel, which is more than lenses pass.
+    frequencies = torch.linspace(0, min(1 / paired.scale, 0.5), 21, dtype=torch.float64)
+    of_pairs, of_edges = (response(found.taps, frequencies) for found in (paired, unpaired))
+    in_blur = float((of_pairs - of_edges).abs().max())
     in_contrast = fmean(pair.gain for pair in paired.matching_pairs) - 1 - USUAL_CONTRAST
     count = len(paired.matching_pairs)
     leeway = _LEEWAY_PER_PAIR * count
-    excess = 1 - leeway / max(leeway, float(in_blur), abs(in_contrast))
-    agreement = 1 - paired.irregularity * excess
-    # Only pairs show a shift, so theirs stands.
+    agreement = 1 - paired.irregularity * (1 - leeway / max(leeway, in_blur, abs(in_contrast)))
+    if agreement == 1:
+        return paired
+
     shift = torch.tensor([paired.shift_y, paired.shift_x], dtype=torch.float64)
-    weight = max(agreement, count / (count + _WORTH_IN_PAIRS))
-    kernel = torch.lerp(warped(unpaired.taps, -shift), paired.taps, weight)
-    return paired.model_copy(update={"kernel": kernel.tolist(), "agreement": agreement})
+    widening = (of_edges.sum() / of_pairs.sum()) ** (count / (count + _WORTH_IN_PAIRS))
+    centred = torch.lerp(warped(unpaired.taps, 0 * shift, widening), warped(paired.taps, shift), agreement)
+    down, across = (agreement * shift).tolist()
+    kernel = warped(centred, -agreement * shift).tolist()
+    return paired.model_copy(
+        update={"kernel": kernel, "shift_y": down, "shift_x": across, "agreement": agreement}
+    )

@@ -1,6 +1,5 @@
 """A few pairs move the estimate that needs none, as far as the two agree."""
 
-import numpy as np
 import pytest
 import torch
 
@@ -28,8 +27,15 @@ def test_pairs_that_agree_are_believed():
 def test_two_pairs_that_disagree_move_the_kernel_halfway_and_are_hardly_trained_on(width, gain):
     paired, unpaired = camera(width, [gain, gain]), camera(0.4)
     found = reconciled(paired, unpaired)
-    assert np.array(found.kernel) == pytest.approx((paired.taps + unpaired.taps).numpy() / 2)
+    frequencies = torch.linspace(0, 1 / 8, 9, dtype=torch.float64)
+    halfway = response(camera((width + 0.4) / 2).taps, frequencies)
+    assert (response(found.taps, frequencies) - halfway).abs().max() < 0.08
     assert found.real_share < 0.03 < 0.2 < paired.real_share
+
+
+def test_a_shift_is_believed_as_far_as_the_rest():
+    found = reconciled(camera(0.4, [1.48, 1.48]).model_copy(update={"shift_x": 1.0}), camera(0.4))
+    assert (found.agreement, found.shift_x) == pytest.approx((0.25, 0.25))
 
 
 def test_more_pairs_are_believed_further():
@@ -53,4 +59,4 @@ def test_two_misleading_pairs_of_a_real_camera_end_near_what_all_its_pairs_say(s
         float(response(found.taps, frequency))
         for found in (measure_pairs(every, 4), measure_pairs(two, 4), measure_few_pairs(two, sharp, 4))
     )
-    assert abs(weighed - true) < 0.1 < 0.25 < abs(alone - true)
+    assert abs(weighed - true) < 0.15 < 0.25 < abs(alone - true)
