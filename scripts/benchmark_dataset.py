@@ -72,7 +72,7 @@ def main() -> None:
         print(f"A run: first {first:.1f} s, again {same:.1f} s, with one more image {more:.1f} s", flush=True)
     if "validation" in parts:
         mosaic(photos, work / "large/a.png", 0, 6000, 4000)
-        for recipe in ("supervised", "cycle"):
+        for recipe in ("supervised", "round_trip"):
             sets = {"5": f"{hr}/000[1-5].png", "100": f"{hr}/01??.png", "24 MP": work / "large"}
             costs = {
                 name: command(work, "train", f"recipe={recipe}", *_SHORT_RUN, f"data.val_hr={place}")

@@ -13,6 +13,8 @@ import cycletrain
 from cycletrain.bugs.live import LIVE, Struck
 
 SEEDS = range(3)
+_ROUND_TRIP = ("recipe=round_trip",)
+_GAN = ("recipe=adversarial", "color=luma", "losses.generator.texture.weight=0")
 STUDENTS_T = 4.303
 """For a 95% interval from three seeds."""
 
@@ -54,7 +56,7 @@ def main() -> None:
         "wandb.mode=disabled",
     ]
     common += ["precision=fp32", *arguments.overrides]
-    recipes = {name: tuple(set(LIVE[name].setting) - set(common)) for name in arguments.bugs}
+    recipes = {name: _GAN if _GAN[0] in LIVE[name].setting else _ROUND_TRIP for name in arguments.bugs}
     runs = {*recipes.values(), *((*words, f"bug={name}") for name, words in recipes.items())}
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
         jobs = {

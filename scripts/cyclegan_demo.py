@@ -77,7 +77,7 @@ def make_folders(task: Task, data: Path, output: Path) -> list[str]:
 def draw(run: Path, spoil: Callable[[Pixels], Pixels], path: Path) -> None:
     clean = demo_pairs(HELD_OUT[1:], 1)[0].hr
     given = spoil(clean)
-    panels = {"input": given, "generator": cycletrain.Model(run).upscale(given), "original": clean}
+    panels = {"input": given, "generator": cycletrain.Model(run).upscale(given), "HR": clean}
     sample_strip({name: Image.fromarray(image[CROP]) for name, image in panels.items()}).save(path)
 
 
