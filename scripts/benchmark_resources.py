@@ -182,7 +182,14 @@ def measuring(work: Path) -> None:
                 times[stepper.gradients.is_due(step)].append(time.perf_counter() - began)
 
         with patch.object(Stepper, "__call__", timed):
-            train_here(work, f"recipe={recipe}", "color=luma", f"compile={compiled}", "steps=100", "gradients_every=16")
+            train_here(
+                work,
+                f"recipe={recipe}",
+                "color=luma",
+                f"compile={compiled}",
+                "steps=100",
+                "gradients_every=16",
+            )
         extra = median(times[True]) / fmean(times[False]) - 1
         print(f"| {recipe} | {compiled} | {extra:.1f} | {extra / 500:.1%} |", flush=True)
 

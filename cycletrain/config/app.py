@@ -42,6 +42,9 @@ class FileConfigSource(file_config_source.FileConfigSource):
 
     referenced: ClassVar[set[str]] = set()
     """The keys that the files read so far interpolate."""
+    stated: ClassVar[set[str]] = set()
+    """Which of `scale` and `color` the user's own files have set, even to the default. A model that a run
+    starts from supplies only those that nobody has set."""
 
     def load_config(self, config_path: str) -> ConfigResult:
         path = Path(self.path, self._normalize_file_name(config_path))
@@ -59,6 +62,9 @@ class FileConfigSource(file_config_source.FileConfigSource):
         config = OmegaConf.load(path)
         if isinstance(config, DictConfig) and "losses" in config:
             displace_rivals(config)
+        is_global = header[1] == "_global_" if header else path.parent == Path(self.path)
+        if isinstance(config, DictConfig) and is_global and Path(self.path) != CONF_DIR:
+            self.stated.update(key for key in ("scale", "color") if key in config)
         return ConfigResult(self.provider, source, config, {"package": header and header[1]})
 
 
@@ -82,6 +88,7 @@ def hydra_app(folder: Path | None, name: str) -> Iterator[Hydra]:
     version.setbase("1.3")
     sources.types["file"] = FileConfigSource
     FileConfigSource.referenced.clear()
+    FileConfigSource.stated.clear()
     try:
         yield Hydra.create_main_hydra2("train", search)
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:

@@ -52,6 +52,7 @@ class Request:
                 OmegaConf.update(config, key, None, merge=False)
         plain = _plain(displace_rivals(config, named), resolve=False)
         chosen = named.intersection(_all_keys(config)).union(differences(plain, default_config()))
+        chosen |= FileConfigSource.stated
         choices = {
             group: name
             for group, name in own["runtime"]["choices"].items()

@@ -11,7 +11,18 @@ from cycletrain.data.augment import randomly_turned
 from cycletrain.data.draws import Draws
 from cycletrain.networks import LinearDegenerator
 from tests.recipes.test_recipes import ADAM, batches_of, fit, make_recipe, recipe_of
-from tests.support import NARROW, photo, photo_tensor, save_image, saved_config, summary, train, weights
+from tests.support import (
+    NARROW,
+    photo,
+    photo_tensor,
+    refusal,
+    save_image,
+    saved_config,
+    summary,
+    tiny,
+    train,
+    weights,
+)
 
 
 @given(st.integers(0, 999), st.integers(1, 6), st.integers(1, 6))
@@ -66,6 +77,15 @@ def test_the_default_model_has_colour_and_round_trips_has_none(tmp_path, photos,
     run = train(tmp_path, photos, *NARROW, "steps=1", *words)
     assert saved_config(run)["generator"]["channels"] == channels
     assert weights(run)["generator"]["body.0.weight"].shape[1] == channels
+
+
+def test_a_luma_model_brings_its_colour_unless_a_file_asks_for_the_default(tmp_path, photos):
+    luma = train(tmp_path / "luma", photos, *NARROW, "steps=1", "color=luma")
+    assert saved_config(train(tmp_path / "tuned", photos, f"init_from={luma}", "steps=1"))["color"] == "luma"
+    (tmp_path / "conf/experiment").mkdir(parents=True)
+    (tmp_path / "conf/experiment/mine.yaml").write_text("# @package _global_\ncolor: rgb\n")
+    words = (f"init_from={luma}", "experiment=mine", "--config-dir", tmp_path / "conf")
+    assert "color is rgb, but" in refusal(*tiny(tmp_path / "run", photos, *words))
 
 
 @pytest.mark.slow
