@@ -26,7 +26,7 @@ def require_validation_lr(start: Start, training_pairs: Iterable[ImagePair]) -> 
     data, scale = start.settings.data, start.settings.scale
     if not data.val_hr or data.val_lr:
         return
-    if scale == 1:
+    if scale == 1 and start.checkpoint is None:
         raise Refusal(
             "At scale=1 the inputs for data.val_hr cannot be made from it. Name them with data.val_lr."
         )
