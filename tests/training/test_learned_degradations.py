@@ -46,7 +46,7 @@ def test_two_pairs_give_away_a_lopsided_blur_and_its_noise(tmp_path, photos):
     lopsided = np.roll(SLANTED, 1, axis=1)
     words = ("recipe=few_pairs", *write_pairs(tmp_path, lopsided, 3, 200), f"data.extra_hr={photos}")
     run = tmp_path / "run"
-    said = succeed(*tiny(run, photos, *words, *SMALL, "steps=200", "wandb.mode=offline")).err
+    said = succeed(*tiny(run, photos, *words, *SMALL, "color=luma", "steps=200", "wandb.mode=offline")).err
     assert "the last 20% of each is held out" in said
     assert "Training on 2 images and 4 extra HR" in said
     assert np.linalg.norm(learned_kernel(run) - lopsided) < 0.2 * np.linalg.norm(lopsided)
@@ -67,6 +67,7 @@ def test_unrelated_images_give_away_a_slanted_blur_and_its_noise(tmp_path):
             save_image(tmp_path / side / f"{side}-{name}{row}{column}.png", tile)
     run = tmp_path / "run"
     words = ("recipe=unpaired", f"data.lr={tmp_path / 'lr'}", *SMALL, "steps=1000", "critic.width=16")
+    words += ("color=luma",)
     assert "own degenerator makes" in succeed(*tiny(run, tmp_path / "hr", *words)).err
     assert np.linalg.norm(learned_kernel(run) - SLANTED) < 0.35 * np.linalg.norm(SLANTED)
     assert metrics(run)[-1]["train/noise/sigma"] == pytest.approx(3 * 219 / 255, rel=0.25)

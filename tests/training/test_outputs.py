@@ -79,6 +79,7 @@ class TestDemoRun:
             for kind in ("", "bicubic_", "degenerator/", "round_trip/")
             for name in ("psnr", "ssim")
         }
+        expected |= {f"train/generator/{name}" for name in ("turned_rmse", "turned_dssim", "symmetry")}
         assert set(metrics(demo[0])[-1]) == expected | {"step", "train/loss_scale", "train/skipped_steps"}
 
     def test_wandb_has_the_config_and_sample_images(self, demo):
