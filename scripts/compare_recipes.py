@@ -78,9 +78,10 @@ class Study:
         if table == "adversarial":
             words = ("recipe=adversarial", f"data.hr={self.hr}", f"init_from={baseline(None).run}")
             words += (f"steps={self.steps // 4}",)
-            yield row(None, "Then `adversarial`", "adversarial", *words)
-            yield row(None, "Without `texture`", "critic", *words, "losses.generator.texture.weight=0")
-            yield row(None, "With `perceptual`", "perceptual", *words, "losses.generator.perceptual.weight=1")
+            words += ("losses.generator.texture.weight=0",)
+            label = "Then `adversarial`, with `perceptual` for `texture`"
+            yield row(None, label, "adversarial", *words, "losses.generator.perceptual.weight=1")
+            yield row(None, "With neither", "critic", *words)
         for camera in self.cameras[: {"few_pairs": None, "unpaired": 2}.get(table, 0)]:
             lr = self.lr("T91", camera)
             yield baseline(camera)

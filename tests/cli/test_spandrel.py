@@ -98,7 +98,7 @@ def test_an_architecture_trains_from_scratch(tmp_path, photos):
     assert "The nearest is SwinIR" in refusal(
         *tiny(tmp_path / "other", photos, *words, "generator.architecture=swinir")
     )
-    assert "need color=rgb" in refusal(*tiny(tmp_path / "other", photos, "generator=spandrel"))
+    assert "need color=rgb" in refusal(*tiny(tmp_path / "other", photos, "generator=spandrel", "color=luma"))
     torch.save(foreign("denoiser").state_dict(), tmp_path / "x1.pth")
     denoiser = f"init_from={tmp_path / 'x1.pth'}"
     assert "the input would be the target itself" in refusal(*tiny(tmp_path / "other", photos, denoiser))

@@ -70,7 +70,7 @@ def test_the_report_shows_the_run_and_keeps_names_as_text(browser, run, width):
     assert browser.find_element("css selector", ".marks").get_attribute("d") == "M50.0 0V100"
     row = browser.find_elements("css selector", ".network")[1].find_elements("tag name", "tr")[3].text
     row = " ".join(row.split())
-    assert row.startswith(f"cycle {first['gradients/degenerator/norm/cycle']:.3g} 1 ")
+    assert row.startswith(f"cycle {first['gradients/degenerator/norm/cycle']:.3g} 0.5 ")
     assert row.endswith(f"{first['gradients/degenerator/cosine/cycle/identity']:+.2f}")
     assert browser.find_element("id", "kernel").get_property("naturalWidth") >= 280
 
