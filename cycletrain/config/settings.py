@@ -9,7 +9,16 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any, Final, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    Field,
+    Tag,
+    ValidationError,
+)
 
 from cycletrain.bugs import find
 from cycletrain.bugs.live import require_live
@@ -127,8 +136,17 @@ class CalibrationSettings(_Section):
     jpeg: Literal["auto"] | Annotated[Count, Field(le=100)] | None = "auto"
 
 
+Weight = Annotated[
+    Annotated[Annotated[Number, Field(ge=0)], Tag("number")]
+    | Annotated[
+        Target, _defaulting({"_target_": "cycletrain.engine.schedule.WeightSchedule"}), Tag("schedule")
+    ],
+    Discriminator(lambda given: "schedule" if isinstance(given, dict) else "number"),
+]
+
+
 class TermSettings(_Section):
-    weight: Annotated[Number, Field(ge=0)] | None = None
+    weight: Weight | None = None
     share: Annotated[Number, Field(ge=0, le=1)] | None = None
     every: Count = 1
     of: str = "reconstruction"

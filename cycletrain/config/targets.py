@@ -25,6 +25,7 @@ _HARMLESS = OWN_NETWORKS | {
     *(f"torch.nn.functional.{name}" for name in dir(torch.nn.functional) if name.endswith("_loss")),
     "cycletrain.engine.muon.Muon",
     "cycletrain.engine.schedule.Schedule",
+    "cycletrain.engine.schedule.WeightSchedule",
     *(
         f"torch.optim.{name}"
         for name, value in vars(torch.optim).items()

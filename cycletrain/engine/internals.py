@@ -72,6 +72,10 @@ def can_skip_on_device(optimizer: Optimizer) -> bool:
     return True
 
 
+def has_step_hooks(optimizer: Optimizer) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+
+
 def step_unless(overflow: Tensor, optimizer: Optimizer) -> None:
     """Step a fused optimiser whose kernel does nothing if `overflow` is 1. GradScaler does the same."""
     vars(optimizer).update(grad_scale=None, found_inf=overflow)

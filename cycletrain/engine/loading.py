@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-# These say how a step is computed, not what it is. The rate is set afresh before every step.
-_KEPT = ("fused", "foreach", "capturable", "lr")
+# These say how a step is computed, not what it is.
+_KEPT = ("fused", "foreach", "capturable")
 
 
 def adapt_loaded_state(optimizer: Optimizer) -> None:

@@ -1,7 +1,7 @@
 """Reaching into an Updater, so that a trial or a compiled graph can stand in for its calls. Not public."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import NoReturn, TypeAlias, cast
 
 import torch
@@ -34,15 +34,22 @@ class Managed:
         return {owner: self._parameters(owner) for owner in self.optimizers}
 
     @contextmanager
-    def withholding_steps(self, instead: Callable[[], None]) -> Iterator[None]:
+    def withholding_steps(
+        self, instead: Callable[[], None], report: StepReport | None = None
+    ) -> Iterator[None]:
         def step() -> StepReport:
             # As a real step does, so that a backward through an earlier forward fails here too.
             torch.autograd.graph.increment_version([p for o in self._pending for p in self._parameters(o)])
             instead()
-            return cast(StepReport, _NoReport())
+            return report or cast(StepReport, _NoReport())
 
         with replaced(self.updater, "_instead_of_step", step):
             yield
+
+    def pretending_to_step(self) -> AbstractContextManager[None]:
+        """Inside, `updater.step()` moves nothing, and gives a report that can be read."""
+        norms = {owner: owned[0].new_zeros(()) for owner, owned in self.parameters().items()}
+        return self.withholding_steps(self.abandon, StepReport(next(iter(norms.values())) == 0, norms))
 
     def take_gradients(self) -> Gradients:
         owners = [owner for owner in self.optimizers if owner in self._pending]

@@ -1,4 +1,4 @@
-"""Learning-rate schedules."""
+"""Schedules for learning rates and loss weights."""
 
 import math
 from collections.abc import Callable
@@ -28,7 +28,30 @@ class Schedule:
 
     def __call__(self, step: int, steps: int) -> float:
         """The factor for the batch that follows `step` finished ones, in a run of `steps`."""
-        rising = int(self.warmup * steps)
-        if step < rising:
-            return (step + 1) / (rising + 1)
-        return _SHAPES[self.shape]((step - rising) / (steps - rising))
+        return _factor(self.shape, step, int(self.warmup * steps), steps)
+
+
+class WeightSchedule:
+    """A loss term's weight: 0 for the first `delay` of the run, then up to `peak` over `warmup` of it."""
+
+    def __init__(
+        self, peak: float = 1.0, delay: float = 0.0, warmup: float = 0.0, shape: str = "constant"
+    ) -> None:
+        Schedule(shape, warmup)  # It refuses what is wrong with those two.
+        if isinstance(peak, bool) or not isinstance(peak, int | float) or not peak > 0:
+            raise Refusal(f"peak is {peak!r}, but must be a number above 0.")
+        if not isinstance(delay, int | float) or not 0 <= delay < 1 - warmup:
+            raise Refusal(f"delay is {delay!r}, but must be a fraction of the run, and with warmup below 1.")
+        self.peak, self.delay, self.warmup, self.shape = peak, delay, warmup, shape
+
+    def __call__(self, step: int, steps: int) -> float:
+        """The weight in the batch that follows `step` finished ones, in a run of `steps`."""
+        waiting = int(self.delay * steps)
+        factor = _factor(self.shape, step - waiting, int(self.warmup * steps), steps - waiting)
+        return self.peak * factor if step >= waiting else 0.0
+
+
+def _factor(shape: str, step: int, rising: int, steps: int) -> float:
+    if step < rising:
+        return (step + 1) / (rising + 1)
+    return _SHAPES[shape]((step - rising) / (steps - rising))

@@ -25,6 +25,8 @@ class Loop:
             if self.recorder:
                 self.recorder.begin(trainer, self.stepper)
                 self.recorder.validate_the_start(trainer)
+        if self.job.cluster.size > 1:
+            self._share_rates()
         # A callback's wish is heard after the first step, which saves. Patience may have ended already.
         self._enough = trainer.should_stop
         trainer.should_stop = self.job.cluster.highest(bool(self.recorder and self.recorder.stopped_by)) > 0
@@ -34,6 +36,8 @@ class Loop:
         self.job.recipe.prepare(step)  # Prepare the learning rates and the random state.
 
     def make_step(self, step: int) -> object:
+        for rates in self.job.recipe.scheduled_rates.values():
+            rates.keep_for_one_step()
         return self.stepper(step)  # Update, and now and then measure each term's gradient.
 
     def after_step(self, trainer: Trainer) -> None:
@@ -73,5 +77,15 @@ class Loop:
                     # Last, so that all that a checkpoint's step has to show is written before it is.
                     if saving or trainer.should_stop:
                         recorder.save(trainer, validation)
+        if validating and cluster.size > 1:
+            self._share_rates()
         # Patience or a callback may have seen the scores, and had enough.
         trainer.should_stop = wish > 0 or (validating and cluster.highest(trainer.should_stop) > 0)
+
+    def _share_rates(self) -> None:
+        """The leader validates alone, and a hook may have set a learning rate there."""
+        optimizers = self.job.recipe.owned_optimizers.values()
+        groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+        leaders, *_ = self.job.cluster.gather([float(group["lr"]) for group in groups])
+        for group, rate in zip(groups, leaders, strict=True):
+            group["lr"] = rate

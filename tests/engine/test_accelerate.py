@@ -93,12 +93,6 @@ def test_what_changes_around_the_step_takes_effect(gpu, said, change):
     assert not said
 
 
-def test_a_value_that_keeps_changing_is_named(said):
-    assert_same("cpu", change=lambda options, number: setattr(options, "weight", 1.0 + number))
-    (line,) = said
-    assert "options.weight keeps changing. Pass numbers as tensors" in line
-
-
 def test_a_step_that_reads_a_value_back_stays_plain(said):
     assert not assert_same("cpu", extra=lambda _, restored: 0 * restored.sum().item()).compiled
     (line,) = said

@@ -1,5 +1,6 @@
 """Users' losses and recipes that go wrong only in a graph."""
 
+import functools
 import gc
 import os
 
@@ -25,16 +26,19 @@ class Collecting(Supervised):
             gc.collect()
 
 
+@functools.cache
+def window(width, device):
+    return torch.linspace(0, 1, width, device=device)
+
+
 def with_a_cached_window(prediction, target):
-    if "window" not in CACHE:
-        CACHE["window"] = torch.linspace(0, 1, prediction.shape[-1], device=prediction.device)
-    return (CACHE["window"] * (prediction - target)).abs().mean()
+    return (window(prediction.shape[-1], prediction.device) * (prediction - target)).abs().mean()
 
 
 class ClearsTheCache(Supervised):
     def on_train_batch_end(self, *_):
         if self.global_step > 4:
-            CACHE.clear()
+            window.cache_clear()
 
 
 def keeps_its_value(prediction, target):

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from cycletrain.data.patches import PatchSampler
+from cycletrain.engine.fast.guard import Guard
 from tests.gpu import plugins
 from tests.gpu.support import LEAN, OVERFLOWS, SMALL, own_term, small, warnings_in
 from tests.support import assert_same_training, refusal, succeed, summary, tiny, train
@@ -32,25 +33,21 @@ def test_a_lost_term_of_a_tenth_is_caught(tmp_path, photos, precision, loss, cau
     assert cause in said[0]
 
 
-def test_a_stale_constant_is_caught(tmp_path, photos):
-    """It changes by 1% a step, and only the gradient's length."""
-    words = (
-        *LEAN,
-        "recipe._target_=tests.gpu.plugins.FadesIn",
-        "steps=20",
-        "max_norm=null",
-        "precision=bf16",
-    )
-    said = warnings_in(succeed(*tiny(tmp_path, photos, *words, "compile=true")).err)
+def test_a_step_that_uses_its_number_as_a_factor_stays_plain(tmp_path, photos):
+    words = (*LEAN, "recipe._target_=tests.gpu.plugins.FadesIn", "steps=8", "max_norm=null", "precision=bf16")
+    (said,) = warnings_in(succeed(*tiny(tmp_path, photos, *words, "compile=true")).err)
     assert ways(tmp_path) == (False, False)
-    assert all("differs from the plain step" in line and "say so in `variant`" in line for line in said)
+    assert "the step's number keeps changing" in said
 
 
 def test_a_graph_that_has_frozen_its_batch_is_caught(tmp_path, photos, monkeypatch):
+    """By the start-up check, even if the guard had missed it."""
+
     def seek_in_python(sampler, step):
         sampler._step = step
 
     monkeypatch.setattr(PatchSampler, "seek", seek_in_python)
+    monkeypatch.setattr(Guard, "change", lambda *_: None)
     assert "not a CUDA graph, because it differs" in succeed(*tiny(tmp_path, photos, *LEAN, "steps=6")).err
 
 
@@ -77,7 +74,7 @@ GRAPH = "The step is not a CUDA graph, because "
         (
             [own_term("CountsInPython", "tests.plugins")],
             BOTH,
-            "changes _terms.generator.1.loss.calls",
+            ".loss.calls in Python",
             "buffer",
         ),
         (["recipe._target_=tests.gpu.plugins.UpdatesEveryOtherStep"], BOTH, "leaves gradients", "accumulate"),
@@ -88,7 +85,7 @@ GRAPH = "The step is not a CUDA graph, because "
             "AdamW",
         ),
         ([own_term("with_a_constant"), "compile=false"], GRAPH, "torch.tensor()", "constants as buffers"),
-        ([own_term("keeps_its_value"), "compile=false"], GRAPH, "keeps a tensor", "as a buffer"),
+        ([own_term("keeps_its_value"), "compile=false"], GRAPH, "changes CACHE", "as a buffer"),
         ([own_term("drawn_on_the_host"), "compile=false"], GRAPH, "numbers on the CPU", "device="),
     ],
     ids=["item", "counter", "pending", "optimiser", "constant", "kept", "random"],

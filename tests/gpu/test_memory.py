@@ -12,7 +12,7 @@ from tests.support import assert_same_training, cycletrain, metrics, succeed, su
 @pytest.fixture(autouse=True)
 def empty_cache():
     yield
-    plugins.CACHE.clear()
+    plugins.window.cache_clear()
 
 
 def test_a_constant_in_a_loss_lives_as_long_as_its_graph(tmp_path, photos, gpu, traced_only):

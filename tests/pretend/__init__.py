@@ -14,6 +14,7 @@ from unittest.mock import patch
 import torch
 import torch.distributed as dist
 
+from cycletrain.engine.fast import watcher
 from tests.pretend.graphs import Graph
 from tests.pretend.kernels import Kernels
 from tests.pretend.labels import as_host, library
@@ -115,6 +116,8 @@ def _replacements(kernels):
     }
     return {
         torch.cuda: cuda,
+        # A real device runs no Python.
+        watcher: {"_SILENT_MODULES": (*watcher._SILENT_MODULES, __name__)},
         torch.accelerator: {"current_stream": lambda device=None: Stream()},
         torch._C: {"_cuda_clearCublasWorkspaces": lambda: None},
         torch.UntypedStorage: {"clone": clone},

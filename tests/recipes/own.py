@@ -98,21 +98,6 @@ class ClampsAfterEachStep(Supervised):
             parameter.data.clamp_(-0.1, 0.1)
 
 
-class FadesInBetweenSteps(Recipe):
-    comparisons, factor = Supervised.comparisons, 1.0
-
-    def variant(self, step):
-        return "plain"
-
-    def on_train_batch_start(self, *_):
-        self.factor = 1.0 if self.global_step < 5 else -1.0
-
-    def training_step(self, batch):
-        loss = self.total("generator", reconstruction=(self.generator(batch.lr), batch.hr))
-        self.updater.backward(self.factor * loss, "generator")
-        self.updater.step()
-
-
 class Validates(Supervised):
     def validation_step(self, batch, batch_idx):
         assert not self.generator.training

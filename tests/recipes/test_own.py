@@ -5,7 +5,7 @@ import torch
 from lightning.pytorch import LightningModule
 
 from cycletrain.recipes import Supervised
-from tests.gpu.support import LEAN, OVERFLOWS, small, warnings_in
+from tests.gpu.support import LEAN, OVERFLOWS, small
 from tests.recipes import own
 from tests.support import (
     assert_same_training,
@@ -129,13 +129,6 @@ def test_the_logged_rate_is_the_one_that_was_used(tmp_path, photos):
 def test_what_a_hook_does_after_a_step_is_saved(tmp_path, photos):
     run = train(tmp_path, photos, *LEAN, recipe("ClampsAfterEachStep"))
     assert max(each.abs().max() for each in weights(run)["generator"].values()) == pytest.approx(0.1)
-
-
-def test_a_value_that_a_hook_changes_is_not_frozen(tmp_path, photos, traced_only):
-    words = (*LEAN, recipe("FadesInBetweenSteps"), "steps=9", "precision=fp32")
-    (said,) = warnings_in(succeed(*tiny(tmp_path / "fast", photos, *words, "compile=true")).err)
-    assert "a hook changes FadesInBetweenSteps.factor between steps" in said
-    assert_same_training(tmp_path / "fast", train(tmp_path / "plain", photos, *words, "fast=false"))
 
 
 def test_validation_step_logs_beside_our_scores(tmp_path, photos):

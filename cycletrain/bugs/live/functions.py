@@ -73,7 +73,7 @@ class IgnoredHead(Fault):
             self.wrap_term(term, partial(self._ready_made, term.weight * term.every))
 
     def _ready_made(self, weight: float, compute: Any, images: tuple[Tensor, ...]) -> Tensor:
-        return _Ignoring.apply(compute(*images), weight * self.recipe._part)
+        return _Ignoring.apply(compute(*images), weight / self.recipe.updater.parts)
 
 
 class WrittenTwice(Fault):

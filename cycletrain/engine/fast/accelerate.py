@@ -2,26 +2,24 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, ParamSpec, TypeVar, cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from cycletrain.engine.fast.allocator import reusing_memory
 from cycletrain.engine.fast.declining import Unfreezable
-from cycletrain.engine.fast.footprint import variables
 from cycletrain.engine.fast.function import FunctionStep
-from cycletrain.engine.fast.router import CAPTURED, COMPILED, Route, Router
-from cycletrain.engine.fast.undo import switches
+from cycletrain.engine.fast.router import CAPTURED, COMPILED, Router
 from cycletrain.engine.internals import tree_flatten
 from cycletrain.engine.managed import Managed
 from cycletrain.engine.updater import Updater
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
-_MOST_VARIANTS = 8
+_MOST_SIGNATURES = 8
 
 
 def accelerate(
@@ -38,14 +36,13 @@ def accelerate(
 
 
 class _Accelerated:
-    """A variant is all that a graph would freeze: shapes, plain arguments, variables and modules' modes."""
+    """Each signature, which is the inputs' shapes and the plain arguments, has graphs of its own."""
 
     def __init__(self, step: Callable[..., Any], managed: Managed, compile: bool) -> None:
         self._step, self._managed = step, managed
         self._device = next(iter(managed.parameters().values()))[0].device
         self._router = Router(managed, [COMPILED] * compile + [CAPTURED] * (self._device.type == "cuda"))
-        self._variants: list[tuple[dict[Hashable, object], Route]] = []
-        self._modules: dict[nn.Module, None] = {}
+        self._signatures: list[dict[str, object]] = []
         if self._device.type == "cpu":
             while_alive = ExitStack()
             while_alive.enter_context(reusing_memory())
@@ -53,52 +50,50 @@ class _Accelerated:
 
     @property
     def compiled(self) -> bool:
-        return any(route.compiled for _, route in self._variants)
+        return self._router.compiled
 
     @property
     def captured(self) -> bool:
-        return any(route.recording for _, route in self._variants)
+        return self._router.captured
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         router = self._router
         if not router.ways:
             return self._step(*args, **kwargs)
         inputs, layout = tree_flatten((args, kwargs))
-        key = self._describe(inputs, layout)
-        route = next((route for known, route in self._variants if known == key), None)
-        if route is None:
-            return self._meet(key, inputs, layout)
+        make_subject = functools.partial(FunctionStep, self._step, self._managed, self._device)
+        route = router.choose(self._number_of(self._signature(inputs, layout)), make_subject, 1)
         subject = cast(FunctionStep, route.subject)
-        subject.take(inputs)
-        router.upgrade(route, 1)
+        if route.watched:
+            subject.take(inputs)
+            router.upgrade(route, 1)
         run = router.ready(route, 1)
         router.count_step()
-        if not route.is_fast:
+        if route.is_fast:
+            run()
+            return subject.results()
+        if route.watched or route.unsettled or not route.untried:
             return self._step(*args, **kwargs)
-        run()
-        return subject.results()
-
-    def _meet(self, key: dict[Hashable, object], inputs: list[Any], layout: Any) -> Any:
-        router, subject = self._router, FunctionStep(self._step, self._managed, self._device)
-        route = router.route(subject)
-        router.ready(route, 0)
         result = subject.learn(inputs, layout)
-        router.count_step()
+        if subject.guard:
+            router.adopt(route, subject.guard)
         router.give_up_if(subject.objection)
-        if len(self._variants) == _MOST_VARIANTS:
-            latest = self._variants[-1][0]
-            name = next(name for name in key | latest if key.get(name) != latest.get(name))
-            name = ".".join(name[1:]) if isinstance(name, tuple) else name
-            router.give_up_if(
-                Unfreezable(f"{name} keeps changing", "Pass numbers as tensors, and keep the inputs' shapes.")
-            )
-        self._modules |= subject.footprint.modules
-        self._variants.append((self._describe(inputs, layout), route))
         return result
 
-    def _describe(self, inputs: list[Any], layout: Any) -> dict[Hashable, object]:
-        key = switches(self._modules, self._managed.optimizers)
-        key.update(variables(self._step).items())
+    def _number_of(self, signature: dict[str, object]) -> int:
+        if signature in self._signatures:
+            return self._signatures.index(signature)
+        if len(self._signatures) == _MOST_SIGNATURES:
+            latest = self._signatures[-1]
+            name = next(name for name in signature | latest if signature.get(name) != latest.get(name))
+            self._router.give_up_if(
+                Unfreezable(f"{name} keeps changing", "Pass numbers as tensors, and keep the inputs' shapes.")
+            )
+        self._signatures.append(signature)
+        return len(self._signatures) - 1
+
+    def _signature(self, inputs: list[Any], layout: Any) -> dict[str, object]:
+        key: dict[str, object] = {}
         for place, each in enumerate(inputs):
             key[f"input {place}"] = (
                 (each.shape, each.dtype, each.device, each.requires_grad)

@@ -51,7 +51,9 @@ def distances(rounded: Outcome, exact: Outcome) -> dict[str, float]:
 
 def require_agreement(plain: Outcome, fast: Outcome, rounding: Mapping[str, float]) -> None:
     """`rounding` has the plain step's `distances` from fp32."""
-    remedy = "If the step depends on its number, say so in `variant`, or keep that value in a buffer."
+    remedy = (
+        "Look for code that does something else when it is traced or captured. fast=false skips the attempt."
+    )
     for name in dict.fromkeys([*plain, *fast]):
         if name not in plain or name not in fast or plain[name].values.shape != fast[name].values.shape:
             raise Declined(f"it and the plain step do not both give {name}", remedy)

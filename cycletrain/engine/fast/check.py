@@ -28,7 +28,7 @@ class Check:
         self, trials: Trials, read: Callable[[Step, int], Outcome], plain: Step, trusted: Step
     ) -> None:
         self._subject, self._read, self._plain = trials.subject, read, plain
-        steps = self._subject.trial_steps(trials.step)
+        steps = self._subject.trial_steps(trials.step, trials.admits)
         self._rounding = {at: self._distances_from_fp32(at) for at in steps}
         self._expected = {at: finite(read(trusted, at)) for at in steps}
 

@@ -5,6 +5,11 @@ import torch
 from cycletrain.engine import internals
 from cycletrain.errors import first_line
 
+READS_BACK = (
+    "it reads a value back into Python, as item() or `if tensor:` does",
+    "Keep the value a tensor, and choose with torch.where.",
+)
+
 
 class Declined(Exception):
     def __init__(self, cause: str, remedy: str) -> None:
@@ -17,7 +22,14 @@ class Unfreezable(Declined):
 
 
 class Uncheckable(Declined):
-    """The plain step overflows on a trial's batch. A later batch may do."""
+    """This step is unfit for a trial, as when its batch overflows. A later one may do."""
+
+
+def changes_itself(name: str) -> Unfreezable:
+    return Unfreezable(
+        f"each step changes {name} in Python",
+        "Do that outside the step, or register it as a buffer, and change it in place.",
+    )
 
 
 def explain(error: Exception, otherwise: str) -> Declined:
@@ -29,10 +41,7 @@ def explain(error: Exception, otherwise: str) -> Declined:
     if isinstance(error, torch.OutOfMemoryError):
         return Declined("that needs more memory than is free", "Raise accumulate, or lower batch_size.")
     if internals.READ_WHILE_TRACING in text:
-        return Unfreezable(
-            "it reads a value back into Python, as item() or `if tensor:` does",
-            "Keep the value a tensor, and choose with torch.where.",
-        )
+        return Unfreezable(*READS_BACK)
     if internals.REFUSED_WAIT in text:
         return Declined(
             "it moves a value between the device and Python, as item() or torch.tensor() does",

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from cycletrain.engine.fast.agreement import Outcome, Reading, flatten
-from cycletrain.engine.fast.declining import Unfreezable
-from cycletrain.engine.fast.footprint import Footprint, variables
+from cycletrain.engine.fast.declining import Unfreezable, changes_itself
+from cycletrain.engine.fast.footprint import Footprint
+from cycletrain.engine.fast.guard import Guard
+from cycletrain.engine.fast.rates import optimizer_slots
 from cycletrain.engine.fast.subject import Change, Subject
-from cycletrain.engine.fast.undo import random_state
+from cycletrain.engine.fast.watcher import Watcher
 from cycletrain.engine.internals import tree_flatten, tree_unflatten
 from cycletrain.engine.managed import Managed
 
@@ -20,28 +22,34 @@ class FunctionStep(Subject):
     def __init__(self, function: Callable[..., Any], managed: Managed, device: torch.device) -> None:
         self._function, self.managed, self.device = function, managed, device
         self.footprint = Footprint()
+        self.guard: Guard | None = None
         self.objection: Unfreezable | None = None
-        self._halved = False
+        self._halved = self._changed_before = False
+
+    def watcher(self, *, stop: bool) -> Watcher:
+        return Watcher({"step": self._function}, self.device, stop=stop)
 
     def learn(self, inputs: list[Any], layout: Any) -> Any:
-        """Make the first call for real, and note all that later ones will change."""
-        before, drawn = variables(self._function), random_state()
+        """Make a call for real, and note all that it reads and changes.
+
+        If the call changes a Python value, `guard` stays None. It may only have filled a cache, so the next
+        call is to be learned too.
+        """
         args, kwargs = tree_unflatten(inputs, layout)
-        with self.footprint.watching():
+        watcher = self.watcher(stop=False)
+        with self.footprint.watching(), watcher.watching():
             result = self._function(*args, **kwargs)
         outputs, self._result_layout = tree_flatten(result)
         self._layout, self._inputs, self._outputs = layout, _copies(inputs), _copies(outputs)
         self._latest = self._outputs
-        changed = [name for name, value in variables(self._function).items() if before.get(name) != value]
         given = [each for each in inputs if isinstance(each, Tensor)]
-        if changed:
-            self.objection = Unfreezable(
-                f"each step changes {changed[0]} in Python", "Do that outside the step."
-            )
-        elif random_state() != drawn or self.footprint.own_generator:
-            self.objection = Unfreezable(
-                "it has a random generator of its own", "Draw from torch's default one."
-            )
+        if not watcher.changes:
+            self.guard = Guard([*watcher.slots, *optimizer_slots(self.managed.optimizers)])
+        changed_twice, self._changed_before = self._changed_before and watcher.changes, True
+        if watcher.objection:
+            self.objection = watcher.objection
+        elif changed_twice:
+            self.objection = changes_itself(watcher.changes[0][0].name)
         elif any(each.requires_grad or each.untyped_storage() in self.footprint.written for each in given):
             self.objection = Unfreezable(
                 "it changes or differentiates an input", "Clone or detach that input."

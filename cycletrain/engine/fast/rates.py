@@ -1,8 +1,9 @@
-"""Learning rates for a CUDA graph, which would freeze a float."""
+"""Optimisers in a fast step: rates that a CUDA graph can follow, and all else, which it freezes."""
 
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from cycletrain.engine.fast.declining import Declined
-from cycletrain.engine.internals import can_skip_on_device
+from cycletrain.engine.fast.slots import Slot
+from cycletrain.engine.internals import can_skip_on_device, has_step_hooks
 
 
 class Rates:
@@ -54,10 +56,45 @@ class Rates:
         }
 
 
+def optimizer_slots(optimizers: Mapping[str, Optimizer]) -> Iterator[Slot]:
+    """What the engine reads for a step: which weights learn and, for a CUDA graph, how they are stepped."""
+    for owner, optimizer in optimizers.items():
+        yield Slot(f"the set of weights that the {owner} trains", partial(_trained, optimizer), True)
+        if optimizer.param_groups[0]["params"][0].is_cuda:
+            stepped = list(optimizer.state)  # Not state that another variant of the step makes later.
+            yield Slot(f"the {owner}'s optimiser", partial(_frozen_by_graph, optimizer, stepped), True)
+
+
+def _trained(optimizer: Optimizer) -> list[int]:
+    return [
+        id(weight) for group in optimizer.param_groups for weight in group["params"] if weight.requires_grad
+    ]
+
+
+def _frozen_by_graph(optimizer: Optimizer, stepped: list[Tensor]) -> object:
+    settings = [
+        {key: value for key, value in group.items() if key != "params" and not key.endswith("lr")}
+        for group in optimizer.param_groups
+    ]
+    state = (value for weight in stepped for value in optimizer.state.get(weight, {}).values())
+    return (
+        settings,
+        [value.data_ptr() for value in state if isinstance(value, Tensor)],
+        has_step_hooks(optimizer),
+    )
+
+
 def require_fused(optimizers: Mapping[str, Optimizer]) -> None:
     for owner, optimizer in optimizers.items():
         if not can_skip_on_device(optimizer):
             raise Declined(
                 f"the {owner}'s optimiser ({type(optimizer).__name__}) is not fused",
                 "Adam, AdamW and SGD are with fused=True, and so is our Muon.",
+            )
+        if has_step_hooks(optimizer) or not type(optimizer).step.__module__.startswith(
+            ("torch.", "cycletrain.")
+        ):
+            raise Declined(
+                f"the {owner}'s optimiser runs Python of its own at each step",
+                "Use a stock optimiser without step hooks.",
             )

@@ -2,12 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor, nn
 
 from cycletrain.engine.fast.agreement import Outcome, Reading
+from cycletrain.engine.fast.watcher import Watcher
 from cycletrain.engine.managed import Managed
 
 Change = Callable[[Iterable[Tensor]], Reading]
@@ -49,10 +50,18 @@ class Subject(ABC):
     def readings(self, change: Change) -> Outcome:
         """What a trial has done, apart from its gradients and updates."""
 
-    def trial_steps(self, step: int) -> tuple[int, ...]:
+    @abstractmethod
+    def watcher(self, *, stop: bool) -> Watcher:
+        """A new one, which knows the objects that the step starts from."""
+
+    def numbered(self, number: object) -> AbstractContextManager[None]:
+        """Inside, the step gets this as its own number."""
+        return nullcontext()
+
+    def trial_steps(self, step: int, admits: Callable[[int], bool]) -> tuple[int, ...]:
         return (step,)
 
-    def uses(self, step: int) -> int | None:
+    def uses(self, step: int, admits: Callable[[int], bool]) -> int | None:
         """How often this step's variant will run, if that is to decide whether it is compiled."""
         return None
 

@@ -1,7 +1,7 @@
 """Running a step, reading what it did, and undoing it."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -12,30 +12,27 @@ from cycletrain.engine.fast.agreement import Outcome, Reading, flatten
 from cycletrain.engine.fast.capture import Step
 from cycletrain.engine.fast.declining import Unfreezable
 from cycletrain.engine.fast.subject import Subject
-from cycletrain.engine.fast.undo import PythonState, Snapshot
+from cycletrain.engine.fast.undo import Snapshot
 
 # Low enough that a trial in fp16 does not overflow, as a run's first steps may.
 _LOSS_SCALE = 1024.0
 
 
 class Trials:
-    """No other rank takes part in them."""
+    """Runs trial steps and restores the state after each. One rank can run them alone."""
 
-    def __init__(self, subject: Subject, step: int) -> None:
-        self.subject, self.step, self._managed = subject, step, subject.managed
+    def __init__(self, subject: Subject, step: int, admits: Callable[[int], bool] = lambda _: True) -> None:
+        """`admits` says at which other steps' numbers the step does the same."""
+        self.subject, self.step, self.admits, self._managed = subject, step, admits, subject.managed
         self._require_nothing_pending()
         self._snapshot = Snapshot(self.state)
 
     @contextmanager
     def undone(self) -> Iterator[None]:
         """Around all of them. It leaves the run as it found it, about to make `step`."""
-        python = PythonState(self.subject.modules())
         with self.subject.keeping(self.step):
             try:
                 yield
-            except BaseException:
-                python.restore()
-                raise
             finally:
                 self._snapshot.restore()
 

@@ -6,24 +6,69 @@ import torch
 
 from cycletrain.engine.fast.capture import CudaGraphs, Recording, Step
 from cycletrain.engine.fast.check import Check
-from cycletrain.engine.fast.rates import require_fused
+from cycletrain.engine.fast.declining import Declined, Uncheckable, changes_itself
+from cycletrain.engine.fast.guard import Condition, Guard, StepNumber
+from cycletrain.engine.fast.rates import optimizer_slots, require_fused
 from cycletrain.engine.fast.tracing import TracedStep
 from cycletrain.engine.fast.trials import Trials
-from cycletrain.engine.fast.undo import PythonState
+from cycletrain.engine.fast.watcher import Watcher
 
 logger = logging.getLogger(__name__)
+
+
+def guard_step(trials: Trials) -> Guard:
+    """Watch the step in a trial, and return the guard of all that it reads."""
+    first, conditions = _watch(trials)
+    watcher, changes = first, first.changes
+    if changes:  # It may only have filled a cache, and then a second pass changes nothing.
+        try:
+            watcher, conditions = _watch(trials)
+            watcher.undo()
+            for slot, _ in watcher.changes:
+                raise changes_itself(slot.name)
+            for slot, old in changes:
+                if isinstance(old, int | float) and not slot.by_value:  # The real step must see the old one.
+                    raise Uncheckable(*changes_itself(slot.name).args)
+        except BaseException:
+            first.undo()
+            raise
+    return Guard([*watcher.slots, *optimizer_slots(trials.subject.managed.optimizers)], conditions)
+
+
+def _watch(trials: Trials) -> tuple[Watcher, list[Condition]]:
+    subject, step, managed, conditions = (
+        trials.subject,
+        trials.step,
+        trials.subject.managed,
+        list[Condition](),
+    )
+
+    def run(number: object) -> Watcher:
+        watcher = subject.watcher(stop=True)
+        try:
+            with trials.at(step), subject.numbered(number), managed.pretending_to_step(), watcher.watching():
+                subject()
+            if watcher.objection:  # The step has caught it.
+                raise watcher.objection
+        except BaseException:
+            watcher.undo()
+            raise
+        return watcher
+
+    try:
+        return run(StepNumber(step, conditions)), conditions
+    except Declined:
+        raise
+    except Exception:  # The step gives its number to something that takes only a real int.
+        return run(step), [Condition(int, step)]
 
 
 def compile_step(trials: Trials, plain: Step) -> TracedStep | None:
     """None if the run is too short to repay compiling."""
     subject, step = trials.subject, trials.step
-    # The first pass makes whatever is made lazily, so that tracing finds it there.
-    trials.gradients(plain, step)
-    python = PythonState(subject.modules())
     with trials.at(step):
         traced = TracedStep(plain, subject.managed, trials.state(optimizers=False))
-    python.require_unchanged()
-    uses = subject.uses(step)
+    uses = subject.uses(step, trials.admits)
     if uses is not None and not _repays(*traced.cost(), uses, subject.device):
         return None
 
@@ -38,10 +83,8 @@ def capture_step(trials: Trials, graphs: CudaGraphs, plain: Step, run: Step) -> 
     """`run` is `plain`, or what has been compiled of it. No other graph may be holding memory."""
     require_fused(trials.subject.managed.optimizers)
     check = Check(trials, trials.updates, plain, run)
-    python = PythonState(trials.subject.modules())
     with trials.at(trials.step):
         graphs.warm_up(run, sealed=run is not plain)
-    python.require_unchanged()
     recording = record_step(trials, graphs, plain, run)
     check.judge(recording, make_room=graphs.release)
     return recording

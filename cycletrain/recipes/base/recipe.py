@@ -20,6 +20,7 @@ from cycletrain.errors import Refusal, nearest
 from cycletrain.images.similarity import SSIM_WINDOW, psnr, ssim
 from cycletrain.losses import SSIMLoss
 from cycletrain.recipes.base.logged import as_logged
+from cycletrain.recipes.base.rates import ScheduledRates
 from cycletrain.recipes.base.shares import Shares
 from cycletrain.recipes.base.terms import NetworkSetup, Term
 from cycletrain.recipes.base.updater import RecipeUpdater, SteppedByHand
@@ -61,7 +62,7 @@ class Recipe(LightningModule):
         self.tally = Tally()
         self.term_hook: Callable[[str, str, Tensor], None] | None = None
         """Sees each network's name, term's name and weighted value while its graph is whole."""
-        self._part, self._served = 1.0, 0
+        self._served = 0
         self._dead_terms: set[str] = set()
         self.register_buffer("skipped_steps", torch.zeros((), dtype=torch.int64))
         self.register_buffer("_batch_skipped", torch.zeros((), dtype=torch.bool), persistent=False)
@@ -70,7 +71,7 @@ class Recipe(LightningModule):
     # What a training_step uses.
 
     def parts(self, batch: Batch) -> Iterator[Batch]:
-        """The micro-batches of `batch`. While they are being served, `total` divides by their number."""
+        """The micro-batches of `batch`. While they are served, each backward divides by their number."""
         count, (leaves, layout) = self._accumulate, tree_flatten(batch)
         if count > 1 and not all(isinstance(leaf, Tensor) for leaf in leaves):
             raise Refusal(f"accumulate is {count}, but only a batch of tensors can be split into parts.")
@@ -81,17 +82,21 @@ class Recipe(LightningModule):
             for name, each in buffers
             if name.endswith(("._u", "._v", "weight_u", "weight_v"))
         ]
-        self._part = 1 / count
-        if count > 1:
-            self.updater.in_parts = True
+        self.updater.parts = count
+        self.updater.in_parts |= count > 1
         try:
             for part in zip(*(leaf.chunk(count) if count > 1 else [leaf] for leaf in leaves), strict=True):
                 for buffer, value in kept:
                     buffer.detach().copy_(value)
                 yield tree_unflatten(part, layout)
+                if self.updater.awaits_backward:
+                    raise Refusal(
+                        f"accumulate is {count}, but the step leaves a part's loss for later, which keeps "
+                        "every part's graph in memory. Call backward inside the loop over self.parts(batch)."
+                    )
                 self._served += len(part[0]) if count > 1 else 0
         finally:
-            self._part, self._served = 1.0, 0
+            self.updater.parts, self._served = 1, 0
 
     def total(self, network: str, **pairs: tuple[Tensor, ...] | Tensor) -> Tensor:
         """The weighted sum of the network's terms on these (prediction, target) pairs. It logs each term."""
@@ -103,6 +108,9 @@ class Recipe(LightningModule):
             if len(given.get(term.of, ())) and term.is_due(self.global_step):
                 logged[term.name] = term(*given[term.of])
                 values[term.name] = term.weight * term.every * logged[term.name]
+                if term.scheduled is not None:
+                    logged[f"weight/{term.name}"] = term.scheduled
+                    values[term.name] = term.scheduled * values[term.name]
                 if network in self._term_shares:
                     values[term.name] = self._term_shares[network](term.name) * values[term.name]
                 if setup.optimization and torch.is_grad_enabled() and not values[term.name].requires_grad:
@@ -120,7 +128,8 @@ class Recipe(LightningModule):
                 if "ssim" not in logged:
                     logged["ssim"] = ssim(*images)
         self.tally.add({f"{network}/{name}": value for name, value in logged.items()})
-        return logged["loss"] * self._part
+        self.updater.awaits_backward = self.updater.parts > 1 and logged["loss"].requires_grad
+        return logged["loss"]
 
     def terms_of(self, network: str, pair: str) -> list[Term]:
         """Those that this step will compute on that pair, which need not be made if there is none."""
@@ -201,6 +210,11 @@ class Recipe(LightningModule):
         }
         for optimizer in self.owned_optimizers.values():
             adapt_loaded_state(optimizer)
+        self.scheduled_rates = {
+            name: ScheduledRates(name, self.owned_optimizers[name], setup.optimization.schedule)
+            for name, setup in self.network_setups.items()
+            if setup.optimization
+        }
         frozen = self.network_setups.keys() - self.owned_optimizers.keys()
         self.updater = RecipeUpdater(
             self.owned_optimizers,
@@ -250,13 +264,15 @@ class Recipe(LightningModule):
 
     def prepare(self, step: int) -> None:
         """Set the learning rates and the random state for the batch that follows `step` finished ones."""
-        for name, setup in self.network_setups.items():
-            if setup.optimization:
-                for group in self.owned_optimizers[name].param_groups:
-                    group["lr"] = setup.optimization.learning_rate(step)
+        for rates in self.scheduled_rates.values():
+            rates.follow_schedule(step)
         self.reseed(step)
 
     def reseed(self, step: int) -> None:
+        """Set all that depends on the step's number alone: the random state, and the scheduled weights."""
+        for setup in self.network_setups.values():
+            for term in setup.terms:
+                term.follow_schedule(step)
         # Dropout and the like then depend on the step alone, so a resumed run draws the same numbers.
         seed = (self._seed * 0x9E3779B1 + self._places.start * 0x85EBCA6B + step + 1) % 2**32
         torch.default_generator.manual_seed(seed)

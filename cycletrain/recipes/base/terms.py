@@ -15,6 +15,8 @@ from cycletrain.errors import Refusal
 class Term(nn.Module):
     """One weighted loss. `of` names the pair of images, among those the recipe offers, that it compares."""
 
+    scheduled: Tensor | None
+
     def __init__(
         self,
         name: str,
@@ -23,16 +25,23 @@ class Term(nn.Module):
         of: str,
         every: int = 1,
         share: float | None = None,
+        schedule: Callable[[int], float] | None = None,
     ) -> None:
-        """With a `share`, the network's `Shares` multiplies the weight."""
+        """The weight is multiplied by the network's `Shares`, and by what `schedule` makes of the step."""
         super().__init__()
-        self.share = share
+        self.share, self.schedule = share, schedule
+        # A tensor, so that a compiled or captured step sees each change.
+        self.register_buffer("scheduled", torch.ones(()) if schedule else None, persistent=False)
         self.name, self.loss, self.weight, self.of, self.every = name, loss, weight, of, every
         self._least, self._most = _inputs_of(loss)
 
+    def follow_schedule(self, step: int) -> None:
+        if self.schedule and self.scheduled is not None:
+            self.scheduled.fill_(self.schedule(step))
+
     def is_due(self, step: int) -> bool:
         """A lazy term is computed at one step in `every`, where it counts `every` times."""
-        return step % self.every == 0
+        return self.every == 1 or step % self.every == 0
 
     def forward(self, *images: Tensor) -> Tensor:
         """The unweighted value. Other libraries' losses are unsafe in half precision, so all get fp32."""
@@ -54,8 +63,8 @@ class Term(nn.Module):
 @dataclass(frozen=True)
 class Optimization:
     make_optimizer: Callable[[Iterable[nn.Parameter]], Optimizer]
-    learning_rate: Callable[[int], float]
-    """For the batch that follows this many finished ones."""
+    schedule: Callable[[int], float]
+    """The factor on the learning rate, for the batch that follows this many finished ones."""
     ema_decay: float | None
 
 

@@ -35,7 +35,13 @@ class RecipeUpdater(Updater):
         self.used = self.by_hand = False
         """Whether any loss has been differentiated, and whether an optimiser was ever stepped directly."""
         self.in_parts = False
-        """Whether a batch was ever split. It is kept here, because a trial restores a module's attributes."""
+        """Whether a batch was ever split."""
+        self.parts = 1
+        """How many micro-batches are being served. Each backward counts for its part of the batch."""
+        self.awaits_backward = False
+        """Whether a micro-batch's total has been computed since the last backward."""
+        self.rates_used: dict[str, float] = {}
+        """Each owner's learning rate in its last update."""
 
     @property
     def pending_scaled(self) -> bool:
@@ -43,10 +49,11 @@ class RecipeUpdater(Updater):
 
     def backward(self, loss: Tensor, *owners: str, retain_graph: bool = False) -> None:
         learning = [owner for owner in owners if not (isinstance(owner, str) and owner in self._frozen)]
-        self.used = True
+        self.used, self.awaits_backward = True, False
         if owners and not learning:
             self._passed_over = True
             return
+        loss = self._of_a_part(loss)
         if self.meter is not None:
             self.meter.measure(loss, learning, retain_graph)
             if self.meter.alone:
@@ -69,8 +76,10 @@ class RecipeUpdater(Updater):
     def backward_to_all(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         """As `loss.backward()`, under the loss scale. It leaves true gradients, which may then be clipped."""
         self._refuse_shares()
+        self.awaits_backward = False
         if self._frozen and not loss.requires_grad:
             return
+        loss = self._of_a_part(loss)
         parameters = [parameter for owner in self._optimizers for parameter in self._parameters(owner)]
         self.call_hook("on_before_backward", loss)
         with without_autocast(loss), separately(parameters):
@@ -106,6 +115,16 @@ class RecipeUpdater(Updater):
             update_scale(self._scaler)
         self._scaled_by_hand = False
 
+    def note_rates(self, optimizers: Collection[Optimizer]) -> None:
+        """A captured step runs no Python, so the trainer calls this too, just before each step."""
+        for owner, optimizer in self._optimizers.items():
+            # While a graph is captured, the rate is a tensor that cannot be read.
+            if optimizer in optimizers and not isinstance(rate := optimizer.param_groups[0]["lr"], Tensor):
+                self.rates_used[owner] = float(rate)
+
+    def _of_a_part(self, loss: Tensor) -> Tensor:
+        return loss * (1 / self.parts) if self.parts > 1 and isinstance(loss, Tensor) else loss
+
     def _refuse_shares(self) -> None:
         if self.meter is not None and self.meter.alone:
             raise Refusal(
@@ -116,6 +135,7 @@ class RecipeUpdater(Updater):
     def _before_moving(self, optimizers: list[Optimizer]) -> None:
         for optimizer in optimizers:
             self.call_hook("on_before_optimizer_step", optimizer)
+        self.note_rates(optimizers)
 
     def _after_moving(self, optimizers: list[Optimizer], report: StepReport) -> None:
         for optimizer in optimizers:

@@ -9,7 +9,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from cycletrain.config.settings import OWN_KEYS, OptimSettings, Settings, TermSettings
+from cycletrain.config.keys import Config
+from cycletrain.config.settings import OWN_KEYS, OptimSettings, Settings
 from cycletrain.config.targets import build, build_callable, locate
 from cycletrain.engine.internals import tree_flatten
 from cycletrain.errors import Refusal, nearest, refuse_all
@@ -23,7 +24,7 @@ from cycletrain.training.build.start import Start
 
 _FUSED = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
 # What `assemble` and `configure_optimizers` give a recipe.
-_TAKEN = ("network_setups", "moving_averages", "owned_optimizers", "average", "updater")
+_TAKEN = ("network_setups", "moving_averages", "owned_optimizers", "scheduled_rates", "average", "updater")
 
 
 def assemble_recipe(start: Start, places: range | None = None) -> Recipe:
@@ -47,7 +48,7 @@ def assemble_recipe(start: Start, places: range | None = None) -> Recipe:
     for name in names:
         learns = name in recipe.comparisons and name not in settings.freeze
         network = make_network(start, name, recipe.critic_sees, learns=learns)
-        terms = _terms(settings.losses.get(name, {}), name, tuple(recipe.comparisons.get(name, ())), learns)
+        terms = _terms(settings, name, tuple(recipe.comparisons.get(name, ())), learns)
         setups[name] = NetworkSetup(
             network, terms, _optimization(settings, name, network) if learns else None
         )
@@ -69,12 +70,29 @@ def untrained_parts(recipe: Recipe) -> list[str]:
     held = {name: each for name, each in vars(recipe).items() if name not in ("_modules", "_parameters")}
     held |= {name: each for name, each in recipe.named_children() if name != "_terms"}
     held |= dict(recipe.named_parameters(recurse=False))
-    return [
+
+    def is_untrained(part: object) -> bool:
+        return any(weight.requires_grad and weight not in known for weight in _weights_in(part))
+
+    problems = [
         f"self.{name} of {type(recipe).__name__} has weights that nothing trains. Name it as "
         f"networks.{name} in the config and in comparisons, or freeze it with requires_grad_(False)."
         for name, part in held.items()
-        if any(each.requires_grad and each not in known for each in _weights_in(part))
+        if is_untrained(part)
     ]
+    return problems + [
+        f"losses.{network}.{term.name}.loss has weights that nothing trains. If they are fixed, as a "
+        "pretrained network's are, call requires_grad_(False) and eval() on them. To learn them, name their "
+        "module under `networks` and in a recipe's comparisons, and call it in the step."
+        for network, setup in recipe.network_setups.items()
+        for term in setup.terms
+        # A loss may also be a plain object, or a function with arguments.
+        if is_untrained(term.loss if isinstance(term.loss, nn.Module) else _attributes_of(term.loss))
+    ]
+
+
+def _attributes_of(loss: object) -> list[object]:
+    return [getattr(loss, name, None) for name in ("__dict__", "args", "keywords", "__self__")]
 
 
 def _weights_in(part: object) -> Iterator[nn.Parameter]:
@@ -82,7 +100,8 @@ def _weights_in(part: object) -> Iterator[nn.Parameter]:
         if isinstance(leaf, nn.Parameter):
             yield leaf
         elif isinstance(leaf, nn.Module) and leaf.training:
-            yield from leaf.parameters()
+            yield from leaf.parameters(recurse=False)
+            yield from _weights_in(list(leaf.children()))
 
 
 def _declares_its_networks(recipe: Recipe) -> bool:
@@ -136,7 +155,7 @@ def _optimization(settings: Settings, name: str, network: nn.Module) -> Optimiza
     optim = settings.optim.get(name) or OptimSettings()
     return Optimization(
         _optimizer_factory(optim, f"optim.{name}", network, fuse=settings.fast),
-        _learning_rate(optim, f"optim.{name}.schedule", settings.steps),
+        _schedule(optim.schedule, f"optim.{name}.schedule", settings.steps),
         settings.average_of(name),
     )
 
@@ -150,14 +169,13 @@ def _require_room_for_ssim(settings: Settings, compares_lr: bool) -> None:
         )
 
 
-def _terms(
-    settings: Mapping[str, TermSettings], network: str, offered: tuple[str, ...], learns: bool
-) -> list[Term]:
+def _terms(settings: Settings, network: str, offered: tuple[str, ...], learns: bool) -> list[Term]:
     key, reserved = f"losses.{network}", (*LOGGED_PER_NETWORK, *LOGGED_BY_NAME.get(network, ()))
-    if settings and not offered:
+    asked = settings.losses.get(network, {})
+    if asked and not offered:
         raise Refusal(f"{key} has terms, but in this recipe that network learns from another's loss.")
     terms = []
-    for name, term in settings.items():
+    for name, term in asked.items():
         if name in reserved or not name.isidentifier():
             raise Refusal(
                 f"{key}.{name} needs another name: one made of letters, digits and underscores, and not "
@@ -173,7 +191,11 @@ def _terms(
             raise Refusal(f"{key}.{name} has a share of a frozen network's gradient. Give it a weight.")
         if term.weight or term.share:
             loss = build_callable(term.loss, f"{key}.{name}.loss")
-            terms.append(Term(name, loss, term.weight or 1.0, term.of, term.every, term.share))
+            if isinstance(term.weight, dict):
+                weight, schedule = 1.0, _schedule(term.weight, f"{key}.{name}.weight", settings.steps)
+            else:
+                weight, schedule = term.weight or 1.0, None
+            terms.append(Term(name, loss, weight, term.of, term.every, term.share, schedule))
     if terms and all(term.every > 1 for term in terms):
         raise Refusal(f"{key} needs a term with every=1, or most steps would have no loss.")
     if offered and learns and not terms:
@@ -203,14 +225,17 @@ def _optimizer_factory(
     return factory
 
 
-def _learning_rate(settings: OptimSettings, key: str, steps: int) -> Callable[[int], float]:
-    schedule = build_callable(settings.schedule, key)
+def _schedule(node: Config, key: str, steps: int) -> Callable[[int], float]:
+    schedule = build_callable(node, key)
 
-    def learning_rate(step: int) -> float:
-        return settings.learning_rate * float(schedule(step, steps))
+    def value_at(step: int) -> float:
+        try:
+            value = float(schedule(step, steps))
+        except Exception as error:
+            raise Refusal(f"{key} must map (step, steps) to a number, but raised {error!r}.") from error
+        if not 0 <= value < math.inf:
+            raise Refusal(f"{key} gives {value} at step {step}, but must be finite, and not below 0.")
+        return value
 
-    try:
-        learning_rate(0)
-    except Exception as error:
-        raise Refusal(f"{key} must map (step, steps) to a factor, but raised {error!r}.") from error
-    return learning_rate
+    value_at(0)
+    return value_at

@@ -30,6 +30,7 @@ class FaultyStepper(Stepper):
     def __call__(self, step: int) -> object:
         self._rebalance(step)
         right = self._right_gradients(step) if self._measuring else {}
+        self._recipe.updater.note_rates(self._plain.managed.optimizers.values())
         with self._noting() as found, self._fault.injected(step):
             result = self._plain()
         if self._first and not self._fault.has_struck:

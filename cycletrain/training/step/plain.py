@@ -15,6 +15,7 @@ from cycletrain.data.batches import BatchSource
 from cycletrain.engine.fast.agreement import Outcome, Reading
 from cycletrain.engine.fast.declining import Unfreezable
 from cycletrain.engine.fast.subject import Change, Subject
+from cycletrain.engine.fast.watcher import Watcher
 from cycletrain.engine.internals import tree_map_only
 from cycletrain.engine.lightning import standing_at
 from cycletrain.engine.managed import Managed
@@ -63,6 +64,14 @@ class PlainStep(Subject):
     def modules(self) -> Mapping[str, nn.Module]:
         return dict(self.recipe.named_modules())
 
+    def watcher(self, *, stop: bool) -> Watcher:
+        watcher = Watcher({"self": self.recipe, "batches": self.batches}, self.device, stop=stop)
+        watcher.declare(self.recipe, "moving_averages", "decay")  # Read inside `updater.step()`.
+        return watcher
+
+    def numbered(self, number: Any) -> AbstractContextManager[None]:
+        return standing_at(self.recipe, number)
+
     def tensors(self) -> list[Tensor]:
         return [*self.recipe.parameters(), *self.recipe.buffers(), *self.recipe.tally.state_dict().values()]
 
@@ -92,7 +101,11 @@ class PlainStep(Subject):
     @contextmanager
     def standing_at(self, step: int) -> Iterator[None]:
         self.recipe.tally.take()
-        self.recipe.prepare(step)
+        for name, optimizer in self.managed.optimizers.items():
+            rates = self.recipe.scheduled_rates[name].scheduled(step)
+            for group, rate in zip(optimizer.param_groups, rates, strict=False):
+                group["lr"] = rate
+        self.recipe.reseed(step)
         self.batches.seek(step)
         with standing_at(self.recipe, step):
             yield
@@ -125,17 +138,20 @@ class PlainStep(Subject):
             buffers[f"the {kind} of {name.partition('.')[0]}"].append(buffer)
         return found | {name: change(each) for name, each in buffers.items()}
 
-    def trial_steps(self, step: int) -> tuple[int, int]:
+    def trial_steps(self, step: int, admits: Callable[[int], bool]) -> tuple[int, int]:
         """And one of the same variant, late in the run, where a frozen batch or a stale constant shows."""
         later, variant = range(step + 1, self._steps), self.variant(step)
         candidates = chain(later[::-1][:_HORIZON], later[:_HORIZON][::-1], range(step)[:_HORIZON])
-        return step, next((at for at in candidates if self.variant(at) == variant), step)
+        return step, next((at for at in candidates if self.variant(at) == variant and admits(at)), step)
 
-    def uses(self, step: int) -> int | None:
+    def uses(self, step: int, admits: Callable[[int], bool]) -> int | None:
         if not self._weighing:
             return None
-        variants = list(map(self.variant, range(min(self._steps, _HORIZON))))
-        return self._steps * variants.count(self.variant(step)) // len(variants)
+        # Runs of steps from all over the training, so that both a period and a late phase show.
+        stride, variant = max(self._steps // _HORIZON, 1), self.variant(step)
+        asked = [at for first in range(0, self._steps, 100 * stride) for at in range(first, first + 100)]
+        asked = [at for at in asked if at < self._steps]
+        return self._steps * sum(self.variant(at) == variant and admits(at) for at in asked) // len(asked)
 
     def terms(self) -> Mapping[str, Callable[[], AbstractContextManager[None]]]:
         return {name: partial(replaced, term, "weight", 0.0) for name, term in self._terms().items()}

@@ -6,7 +6,7 @@ from typing import cast
 
 from torch import Tensor
 
-from cycletrain.engine.fast.undo import PythonState, Snapshot
+from cycletrain.engine.fast.undo import Snapshot, attributes_restored
 from cycletrain.engine.meter import PREFIX, GradientMeter
 from cycletrain.engine.tally import Tally
 from cycletrain.patching import replaced
@@ -63,13 +63,15 @@ class Rebalancer:
         parameters = {name: self._plain.managed.parameters()[name] for name in self._shares}
         meter = GradientMeter(recipe.updater, parameters, norms.update, alone=True)
         buffers = Snapshot(recipe.buffers, on_host=False)
-        python = PythonState(self._plain.modules())
         try:
             factors = {network: shares.probe(probe) for network, shares in self._shares.items()}
-            with replaced(recipe, "tally", Tally()), metering(recipe, meter):
+            with (
+                attributes_restored(recipe.modules()),
+                replaced(recipe, "tally", Tally()),
+                metering(recipe, meter),
+            ):
                 self._plain()
         finally:
-            python.restore()
             buffers.restore()
         if meter.error is not None:
             meter.error.add_note("To hold a share, each of the network's terms is differentiated on its own.")

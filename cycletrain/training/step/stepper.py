@@ -1,13 +1,10 @@
 """Makes each of a recipe's steps by its fastest route, and measures the terms' gradients when that is due."""
 
-from collections.abc import Hashable
-
 from cycletrain.engine.fast.allocator import release_memory
 from cycletrain.engine.fast.capture import Step
 from cycletrain.engine.fast.declining import Unfreezable
 from cycletrain.engine.fast.router import CAPTURED, COMPILED, Route, Router
-from cycletrain.engine.fast.undo import switches
-from cycletrain.training.build.hooks import AROUND_THE_STEP, IN_VALIDATION, INSIDE_THE_STEP, written
+from cycletrain.training.build.hooks import INSIDE_THE_STEP, written
 from cycletrain.training.build.job import Job
 from cycletrain.training.step.gradients import TermGradients
 from cycletrain.training.step.plain import PlainStep
@@ -26,37 +23,30 @@ class Stepper:
         compiling = settings.steps >= _FEWEST_STEPS_TO_COMPILE if auto else bool(settings.compile)
         ways = [COMPILED] * compiling + [CAPTURED] * (job.hardware.device.type == "cuda")
         self._router = Router(self._plain.managed, ways if settings.fast else [], job.cluster.gather)
-        self._routes: dict[Hashable, Route] = {}
-        self._rehearsals: dict[Hashable, Route] = {}
         self.gradients = TermGradients(recipe, self._plain, settings.gradients_every)
         self._rebalancer = Rebalancer(self._plain, settings.shares_every)
         self._inside = written([recipe, *job.callbacks], INSIDE_THE_STEP)
-        # Other code runs between steps, and may change what a graph has frozen.
-        self._watchful = bool(
-            written([recipe, *job.callbacks], AROUND_THE_STEP + IN_VALIDATION) or settings.data.dataset
-        )
-        self._switches: dict[Hashable, object] = {}
+        self._may_object = bool(self._inside or settings.data.dataset)
         self.errors: dict[str, float] = {}
         """How wrong each network's last gradient was. Only a step with a bug in it has any."""
 
     @property
     def compiled(self) -> bool:
-        return any(route.compiled for route in self._routes.values())
+        return self._router.compiled
 
     @property
     def captured(self) -> bool:
-        return any(route.recording for route in self._routes.values())
+        return self._router.captured
 
     def __call__(self, step: int) -> object:
         """What `training_step` returned, if the step was a plain one."""
-        router, variant = self._router, self._plain.variant(step)
-        if self._inside or self._watchful:
+        router = self._router
+        if self._may_object:
             router.give_up_if(self._objection())
-        if variant not in self._routes:
-            self._routes[variant] = router.route(self._plain)
-        route, compiled = self._routes[variant], self.compiled
+        route = router.choose(self._plain.variant(step), lambda: self._plain, step)
+        compiled = route.compiled
         router.upgrade(route, step)
-        if self.compiled != compiled:
+        if route.compiled is not compiled:
             release_memory()  # Tracing and checking needed far more than the compiled step does.
         self._rebalance(step, route)
         measuring = self.gradients.is_due(step)
@@ -64,9 +54,9 @@ class Stepper:
             self.gradients.attempt(self._aside("gradients", self.gradients.rehearse, route, step))
             self._plain.recipe.reseed(step)
         run = router.ready(route, step)
+        self._plain.recipe.updater.note_rates(self._plain.managed.optimizers.values())
         result = self.gradients.step() if measuring and not route.is_fast else run()
         router.count_step()
-        self._switches = self._read_switches()
         return result
 
     def make_room(self) -> None:
@@ -89,28 +79,15 @@ class Stepper:
         self._plain.recipe.reseed(step)
 
     def _aside(self, measured: str, rehearse: Step, route: Route, step: int) -> Step:
-        key = measured, self._plain.variant(step)
-        if key not in self._rehearsals:
-            aside = f"The measurement of {measured}", rehearse
-            self._rehearsals[key] = self._router.route(self._plain, aside)
+        aside = self._router.aside(route, f"The measurement of {measured}", rehearse)
         # Beside a captured step, an eager one takes as long as dozens, so it is captured as well.
         if route.recording:
-            self._router.upgrade(self._rehearsals[key], step)
-        return self._router.ready(self._rehearsals[key], step)
-
-    def _read_switches(self) -> dict[Hashable, object]:
-        wanted = self._watchful and self._router.ways
-        return switches(self._plain.recipe.modules(), self._plain.managed.optimizers) if wanted else {}
+            self._router.upgrade(aside, step)
+        return self._router.ready(aside, step)
 
     def _objection(self) -> Unfreezable | None:
         if self._inside:
             return Unfreezable(f"{self._inside[0]} must be called inside it", "Without that hook it can be.")
         if not self._plain.batches.steady:
             return Unfreezable("its batches are not tensors of fixed shapes", "Make the dataset's items so.")
-        for key, value in self._read_switches().items() if self._switches else ():
-            if isinstance(key, tuple) and self._switches.get(key) != value:
-                return Unfreezable(
-                    f"a hook changes {key[1]}.{key[2]} between steps",
-                    "Keep it in a buffer, and change that in place.",
-                )
         return None

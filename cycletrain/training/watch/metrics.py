@@ -26,6 +26,8 @@ class UserMetrics:
         self._metrics = metrics
         self._values: dict[str, list[float]] = defaultdict(list)
         for metric in metrics.values():
+            if isinstance(metric, nn.Module):
+                metric.eval()
             if isinstance(metric, Metric):
                 metric.distributed_available_fn = lambda: False  # The leader validates alone.
 

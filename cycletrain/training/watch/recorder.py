@@ -109,8 +109,8 @@ class Recorder:
         values = {
             name if name.startswith(GRADIENTS) else f"train/{name}": mean for name, mean in means.items()
         }
-        for name, optimizer in self._recipe.owned_optimizers.items():
-            values[f"train/{name}/learning_rate"] = float(optimizer.param_groups[0]["lr"])
+        for name, rate in self._recipe.updater.rates_used.items():
+            values[f"train/{name}/learning_rate"] = rate
         values["train/loss_scale"] = loss_scale or 1.0
         values["train/skipped_steps"] = int(self._recipe.skipped_steps)
         for name, mean in own.items():
