@@ -21,7 +21,7 @@ data:
   val_hr: null  # null: a few training images are held out
   val_lr: null
   val_share: 0.2  # of each image, held out where they are too few to spare one
-  rules: 2  # of reading and holding out. Older runs have 1, and keep their images
+  rules: 3  # of reading and holding out. Older runs have 1 or 2, and keep their images
   dataset: null  # a _target_ of your own, in place of the folders
   val_dataset: null
   flip: auto  # flips and quarter turns; auto: only when LR is made here
@@ -64,7 +64,7 @@ optim:
       shape: linear
       warmup: 0.03
 shares_every: 32  # steps between the measurements that set the weights of terms with a share
-max_norm: 0.1  # limit on each network's gradient norm; null: no clipping
+max_norm: auto  # limit on each network's gradient norm, or null; auto: 0.1, unless a loop steps by hand
 ema_decay: null  # of the generator's moving average, such as 0.999; null: none
 
 log_every: 25  # steps
@@ -100,4 +100,5 @@ wandb:
   group: null
   tags: []
   notes: null
+  log_images: auto  # crops of the validation images, with their names; auto: only of the demo photos
   log_model: false  # true: the weights become an artifact at the end; all: at each checkpoint

@@ -4,6 +4,7 @@ import argparse
 import logging
 from pathlib import Path
 
+from cycletrain.cli.arguments import add_overwrite
 from cycletrain.errors import Refusal, printable, refuse_all
 from cycletrain.scales import SCALES
 
@@ -22,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the page (default: calibration.html)",
     )
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
+    add_overwrite(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -29,12 +31,12 @@ def run(arguments: argparse.Namespace) -> int:
     from cycletrain.calibration.words import cautions, facts, mismatched, table
     from cycletrain.data.folders import find_images, scale_between
     from cycletrain.reports.calibration import write_calibration
+    from cycletrain.runs.outputs import require_replaceable
 
     page, problems = arguments.output, list[str]()
     if page.suffix.lower() not in (".html", ".htm"):
         raise Refusal(f"--output is {page}, but must be an .html file.")
-    if page.name == "report.html" and page.with_name("config.yaml").exists():
-        raise Refusal(f"{page} belongs to a run. Name another file.")
+    require_replaceable([page], overwrite=arguments.overwrite)
     scale = arguments.scale or scale_between(arguments.hr_dir, arguments.lr_dir)
     pairs = find_images(arguments.hr_dir, arguments.lr_dir, scale, problems)
     refuse_all("The data", problems)

@@ -5,12 +5,12 @@ import json
 import logging
 from pathlib import Path
 
+from cycletrain.cli.arguments import add_overwrite
 from cycletrain.errors import Refusal
 from cycletrain.files import replacing
 
 logger = logging.getLogger(__name__)
 _PRINTED = Path("-")
-_A_RUNS_OWN = ("config.yaml", "metrics.csv", "summary.json", "wandb.json", "report.html", "last.ckpt")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,10 +33,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             const=_PRINTED,
             help="write it, or print it in place of the table",
         )
+    add_overwrite(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     from cycletrain.reports.compare import Comparison
+    from cycletrain.runs.outputs import require_replaceable
 
     page, runs = arguments.output, list(arguments.runs)
     if page.suffix.lower() not in (".html", ".htm"):
@@ -50,9 +52,10 @@ def run(arguments: argparse.Namespace) -> None:
         raise Refusal("compare needs at least one RUN_DIR.")
     if list(files.values()).count(_PRINTED) > 1:
         raise Refusal("Only one of --json and --csv can be printed. Give the other a FILE.")
-    for path in (page, *files.values()):
-        if path.exists() and path.name in _A_RUNS_OWN and path.with_name("config.yaml").exists():
-            raise Refusal(f"{path} belongs to a run. Name another file.")
+    written = [path for path in (page, *files.values()) if path != _PRINTED]
+    if len({path.resolve() for path in written}) < len(written):
+        raise Refusal("--output, --json and --csv each need a file of their own.")
+    require_replaceable(written, overwrite=arguments.overwrite)
 
     comparison = Comparison(runs, arguments.by, arguments.mode)
     page.parent.mkdir(parents=True, exist_ok=True)

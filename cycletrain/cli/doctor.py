@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from cycletrain.cli.arguments import add_overwrite
 from cycletrain.errors import Refusal, require_counts
 
 _MOST_RANKS = 16
@@ -19,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--ignore", metavar="KIND", action="append", default=[], help="leave out a kind; can be repeated"
     )
+    add_overwrite(parser)
     parser.add_argument("script", metavar="SCRIPT", type=Path, help="plain PyTorch or Lightning")
     rest = parser.add_argument("arguments", metavar="ARGS", nargs=argparse.REMAINDER, help="the script's own")
     rest.required = False
@@ -26,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from cycletrain.doctor.findings import known_kinds
+    from cycletrain.runs.outputs import require_replaceable
 
     require_counts(**{"--steps": arguments.steps, "--ranks": arguments.ranks})
     if arguments.ranks > _MOST_RANKS:
@@ -41,6 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise Refusal(f"--json is {arguments.json}, but must be a file in a folder that exists.")
     if output and (output.suffix == ".py" or (output.exists() and output.samefile(arguments.script))):
         raise Refusal(f"--json is {arguments.json}, which would overwrite a script. Name a JSON file.")
+    require_replaceable([output] if output else [], overwrite=arguments.overwrite)
 
     from cycletrain.doctor.ranks import examine_ranks
     from cycletrain.doctor.script import examine

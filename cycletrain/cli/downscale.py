@@ -2,7 +2,7 @@
 
 import argparse
 
-from cycletrain.cli.model_arguments import add_files, add_model
+from cycletrain.cli.arguments import add_files, add_model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,4 +15,7 @@ def run(arguments: argparse.Namespace) -> int:
     from cycletrain.inference.model import Model
 
     model = Model(arguments.model, scale=arguments.scale, trust=arguments.trust)
-    return 1 if model.downscale_files(arguments.input, arguments.output, noise=not arguments.no_noise) else 0
+    files = arguments.input, arguments.output
+    return (
+        1 if model.downscale_files(*files, noise=not arguments.no_noise, overwrite=arguments.overwrite) else 0
+    )

@@ -4,7 +4,7 @@ import argparse
 import json
 from pathlib import Path
 
-from cycletrain.cli.model_arguments import add_blend, add_model
+from cycletrain.cli.arguments import add_blend, add_model
 from cycletrain.config.monitor import ON_VGG, PERCEPTUAL
 from cycletrain.errors import Refusal, nearest
 

@@ -28,7 +28,7 @@ def launch(arguments: argparse.Namespace, cluster: "Cluster | None") -> int:
     for flag in ("resolve", "package"):
         if getattr(arguments, flag) and not arguments.cfg:
             raise Refusal(f"--{flag} goes with --cfg.")
-    with hydra_app(arguments.config_dir, name) as app:
+    with hydra_app(arguments.config_dir, name, arguments.overrides) as app:
         # Hydra would print the defaults, not the saved config that stands in their place.
         printing_saved = arguments.cfg == "job" and starts_from_saved(arguments.overrides)
         if not printing_saved and _print(app, name, arguments):
@@ -97,7 +97,7 @@ def _print(app: Hydra, name: str, arguments: argparse.Namespace) -> bool:
 def _print_saved(package: str | None, config: DictConfig) -> None:
     from cycletrain.training.build.start import find_start
 
-    saved = OmegaConf.create(find_start(Request.of_job(config, HydraConfig.get())).settings.model_dump())
+    saved = OmegaConf.create(find_start(Request.of_job(config, HydraConfig.get())).settings.stored())
     part = OmegaConf.select(saved, package) if package not in (None, "_global_") else saved
     if part is None:
         raise Refusal(f"The saved config has nothing under {package}.")

@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
+from cycletrain.cli.arguments import add_overwrite
 from cycletrain.errors import Refusal, refuse_all
 from cycletrain.scales import SCALES
 
@@ -24,20 +25,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--output", metavar="FILE", type=Path, help=f"the contact sheet (default: {_SHEET})")
     parser.add_argument("--cache-dir", metavar="DIR", type=Path, help="as data.cache_dir")
     parser.add_argument("--json", action="store_true", help="print JSON instead of text")
+    add_overwrite(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from cycletrain.data.folders import Dataset, find_dataset, scale_between, with_scale
+    from cycletrain.data.folders import Dataset, find_dataset, scale_between, unused_lr, with_scale
     from cycletrain.data.survey import survey
     from cycletrain.files import replacing
     from cycletrain.images.write import encode
     from cycletrain.reports.inspection import contact_sheet, described, inspection_of
+    from cycletrain.runs.outputs import require_replaceable
 
     hr, lr, val_hr, val_lr = arguments.hr, arguments.lr, arguments.val_hr, arguments.val_lr
     if val_lr and not val_hr:
         raise Refusal("--val-lr needs --val-hr, which it pairs with.")
     if arguments.scale and not (lr or val_lr):
         raise Refusal("--scale is that between HR and LR, but no LR is named.")
+    for place, partners, key in ((hr, lr, "the LR argument "), (val_hr, val_lr, "--val-lr ")):
+        refuse_all("The data", unused_lr(place, partners, key) if place else [])
     scale, data = with_scale(hr, lr) if lr and not arguments.scale else (lr and arguments.scale, None)
     data, validation = data or find_dataset(hr, lr, scale or 1), Dataset()
     if val_hr:
@@ -49,6 +54,7 @@ def run(arguments: argparse.Namespace) -> int:
     sources = [*data.sources, *validation.sources]
     folders = {file.parent for each in sources for file in each.files if isinstance(file, Path)}
     output = _sheet_path(arguments.output, [*folders, *filter(None, (hr, lr, val_hr, val_lr))])
+    require_replaceable([output], overwrite=arguments.overwrite)
 
     facts = survey(sources, data.problems, arguments.cache_dir)
     found = inspection_of(data, validation, facts, scale)
@@ -62,8 +68,6 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _sheet_path(asked: Path | None, folders: Iterable[Path]) -> Path:
     """Never among the images, where it would count as one."""
-    from cycletrain.images.write import was_written_here
-
     path = asked or _SHEET
     if path.suffix.lower() != ".png":
         raise Refusal(f"--output is {path}, but must be a .png file.")
@@ -71,6 +75,4 @@ def _sheet_path(asked: Path | None, folders: Iterable[Path]) -> Path:
         if asked:
             raise Refusal(f"{path} would lie among the images, and count as one. Name another folder.")
         return Path(tempfile.mkdtemp()) / _SHEET
-    if not asked and path.exists() and not was_written_here(path):
-        raise Refusal(f"{path} exists, and is no earlier result. Name another file with --output.")
     return path

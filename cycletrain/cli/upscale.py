@@ -2,7 +2,7 @@
 
 import argparse
 
-from cycletrain.cli.model_arguments import add_blend, add_files, add_model
+from cycletrain.cli.arguments import add_blend, add_files, add_model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,4 +19,5 @@ def run(arguments: argparse.Namespace) -> int:
 
     blend = {"blend": arguments.blend, "blend_with": arguments.blend_with}
     model = Model(arguments.model, scale=arguments.scale, trust=arguments.trust, **blend)
-    return 1 if model.upscale_files(arguments.input, arguments.output, tile=arguments.tile) else 0
+    files = arguments.input, arguments.output
+    return 1 if model.upscale_files(*files, tile=arguments.tile, overwrite=arguments.overwrite) else 0

@@ -5,10 +5,10 @@ Not `hydra.main`, which composes twice, and shows no one the sweeper's settings 
 
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, cast
 
 import yaml
 from hydra import version
@@ -23,17 +23,20 @@ from hydra.core.utils import JobReturn
 from hydra.errors import HydraException
 from hydra.plugins.config_source import ConfigResult
 from hydra.types import TaskFunction
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from cycletrain.config.defaults import CONF_DIR
 from cycletrain.config.helpers import references
-from cycletrain.config.overrides import explain
+from cycletrain.config.keys import Config
+from cycletrain.config.overrides import explain, key_of
+from cycletrain.config.references import tie_to_run_dir
 from cycletrain.config.terms import displace_rivals
 from cycletrain.errors import Refusal, cause_of, refuse_all
 from cycletrain.patching import replaced
 
 __all__ = ["BasicSweeper", "FileConfigSource", "Hydra", "get_args_parser", "hydra_app", "start"]
+_SIGNS_OF_A_RUN = ("last.ckpt", "summary.json", "wandb.json", "generator.safetensors")
 
 
 class FileConfigSource(file_config_source.FileConfigSource):
@@ -45,6 +48,9 @@ class FileConfigSource(file_config_source.FileConfigSource):
     stated: ClassVar[set[str]] = set()
     """Which of `scale` and `color` the user's own files have set, even to the default. A model that a run
     starts from supplies only those that nobody has set."""
+    distrusts: ClassVar[bool] = False
+    """Whether a stored config may name only what `resume` would accept. A launcher's worker composes again
+    what the sweep's own process has checked."""
 
     def load_config(self, config_path: str) -> ConfigResult:
         path = Path(self.path, self._normalize_file_name(config_path))
@@ -60,6 +66,8 @@ class FileConfigSource(file_config_source.FileConfigSource):
         self.referenced.update(references(text))
         source = f"{self.scheme()}://{self.path}"
         config = OmegaConf.load(path)
+        if _is_stored(config, Path(self.path)):
+            _vet(config, path, distrusting=self.distrusts)
         if isinstance(config, DictConfig) and "losses" in config:
             displace_rivals(config)
         is_global = header[1] == "_global_" if header else path.parent == Path(self.path)
@@ -69,7 +77,7 @@ class FileConfigSource(file_config_source.FileConfigSource):
 
 
 @contextmanager
-def hydra_app(folder: Path | None, name: str) -> Iterator[Hydra]:
+def hydra_app(folder: Path | None, name: str, overrides: Sequence[str]) -> Iterator[Hydra]:
     """With the user's own `folder`, beside any Hydra of the caller's. Its errors become refusals."""
     _check(folder)
     try:
@@ -89,8 +97,10 @@ def hydra_app(folder: Path | None, name: str) -> Iterator[Hydra]:
     sources.types["file"] = FileConfigSource
     FileConfigSource.referenced.clear()
     FileConfigSource.stated.clear()
+    trust = [word.partition("=")[2].lower() for word in overrides if key_of(word) == "trust"]
     try:
-        yield Hydra.create_main_hydra2("train", search)
+        with replaced(FileConfigSource, "distrusts", trust[-1:] != ["true"]):
+            yield Hydra.create_main_hydra2("train", search)
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         raise Refusal(explain(error, name)) from error
     finally:
@@ -109,6 +119,38 @@ def start(app: Hydra, config: DictConfig, task: TaskFunction, *, sweep: bool) ->
 
     with replaced(JobReturn, "return_value", loud.getter(quietly)):
         (app.multirun if sweep else app.run)(config.hydra.job.config_name, task, [])
+
+
+def _is_stored(config: DictConfig | ListConfig, folder: Path) -> bool:
+    """By its own mark or, since that can be deleted, by the folder in which it was found."""
+    is_run = (folder / "config.yaml").exists() and any(
+        map(Path.exists, map(folder.joinpath, _SIGNS_OF_A_RUN))
+    )
+    return (
+        is_run
+        or (folder / ".jobs").is_dir()
+        or (isinstance(config, DictConfig) and "format_version" in config)
+    )
+
+
+def _vet(config: DictConfig | ListConfig, path: Path, *, distrusting: bool) -> None:
+    """Hold a stored config to what `resume` accepts. It cannot trust itself, or set Hydra's own keys."""
+    if not isinstance(config, DictConfig):
+        return
+    if distrusting:
+        from cycletrain.config.targets import require_trust  # It imports torch, which `--cfg` does without.
+
+        plain = cast(Config, OmegaConf.to_container(config))
+        remedy = "trust=true. If it is a config of your own, keep it outside any run, without format_version"
+        require_trust(plain, path, remedy)
+        for key in plain.keys() & {"hydra", "defaults"}:
+            raise Refusal(
+                f"{path} has the key `{key}`, which can run any code. If you trust the file, add {remedy}."
+            )
+    if "trust" in config:
+        config.trust = False
+    if "run_dir" in config:
+        config.merge_with(tie_to_run_dir(cast(Config, OmegaConf.to_container(config))))
 
 
 def _check(folder: Path | None) -> None:

@@ -19,6 +19,7 @@ from cycletrain.config.defaults import GROUPS, default_config
 from cycletrain.config.helpers import referenced_keys, without_helpers
 from cycletrain.config.keys import Config, differences, is_under, leaves
 from cycletrain.config.overrides import NO_DEFAULTS, key_of, tidy, with_setting_for
+from cycletrain.config.references import keep_references, resolve_references
 from cycletrain.config.terms import displace_rivals
 from cycletrain.errors import Refusal
 
@@ -73,15 +74,15 @@ class Request:
 
     def value(self, key: str) -> object:
         """Of a top-level key that holds one value."""
-        return self.resolved({}).get(key)
+        return resolve_references(self.resolved({})).get(key)
 
     def resolved(self, instead: Config) -> Config:
-        """The plain config, with `instead` replacing top-level keys before anything refers to them."""
+        """The config as a run stores it. `instead` replaces top-level keys before anything refers to them."""
         config = self.config
         if instead:
             config = OmegaConf.create(_plain(self.config, resolve=False) | instead)
             OmegaConf.copy_cache(self.config, config)
-        return without_helpers(_plain(config, resolve=True), self.referenced)
+        return keep_references(config, without_helpers(_plain(config, resolve=True), self.referenced))
 
 
 def hydras_words(app: Hydra, name: str, overrides: list[str], *, sweep: bool) -> list[str]:

@@ -16,6 +16,7 @@ from pydantic import (
     ConfigDict,
     Discriminator,
     Field,
+    PrivateAttr,
     Tag,
     ValidationError,
 )
@@ -33,6 +34,7 @@ from cycletrain.config.monitor import (
     Monitor,
     Perceptual,
 )
+from cycletrain.config.references import Place, interpolations, put, resolve_references, standing_alone
 from cycletrain.errors import Refusal, nearest, refuse_all
 from cycletrain.scales import Scale
 
@@ -122,7 +124,7 @@ class DataSettings(_Section):
     val_hr: Location | None
     val_lr: Location | None
     val_share: Annotated[Number, Field(ge=0, le=0.5)] = 0.0
-    rules: Literal[1, 2] = 1
+    rules: Literal[1, 2, 3] = 1
     flip: Literal["auto", True, False]
     invert: bool = False
     overfit: bool = False
@@ -195,6 +197,7 @@ class WandbSettings(_Section):
     ] = []
     notes: str | None = None
     log_model: Literal["all", True, False] = False
+    log_images: Literal["auto", True, False] = "auto"
 
 
 class Settings(_Section):
@@ -216,7 +219,7 @@ class Settings(_Section):
     perceptual: PerceptualSettings = PerceptualSettings()
     callbacks: dict[str, Target] = {}
     loggers: dict[str, Target] = {}
-    max_norm: Annotated[Number, Field(gt=0)] | None
+    max_norm: Annotated[Number, Field(gt=0)] | Literal["auto"] | None
     ema_decay: Decay | None
     data: DataSettings
     scale: Annotated[Scale, BeforeValidator(_number)]
@@ -244,6 +247,22 @@ class Settings(_Section):
     init_from: Location | None
     trust: bool
     wandb: WandbSettings
+    _references: dict[Place, str] = PrivateAttr(default_factory=dict)
+
+    def stored(self) -> Config:
+        """The config to write or to show. It has references where `model_dump` has their values."""
+        config = self.model_dump()
+        for place, text in self._references.items():
+            put(config, place, text)
+        return config
+
+    def stored_network(self, name: str) -> Config:
+        stored = self.stored()
+        return standing_alone(stored[name] if name in OWN_KEYS else stored["networks"][name], self.run_dir)
+
+    def in_folder(self, run_dir: Path) -> "Settings":
+        """With `run_dir`, and all that refers to it, changed."""
+        return check_settings(self.stored() | {"run_dir": str(run_dir)})
 
     @property
     def judge(self) -> Monitor:
@@ -254,6 +273,13 @@ class Settings(_Section):
         """Those that are listed, and the monitor, unless that is a metric of the user's by the same name."""
         watched = [name for name in PERCEPTUAL if self.monitor == f"val/{name}" and name not in self.metrics]
         return [*self.perceptual.metrics, *watched]
+
+    @property
+    def logs_images(self) -> bool:
+        """Whether pictures go to wandb. By default they do only if no picture is the user's own."""
+        data, asked = self.data, self.wandb.log_images
+        own = data.hr or data.lr or data.extra_hr or data.dataset or data.val_hr or data.val_dataset
+        return not own if asked == "auto" else asked
 
     @property
     def is_gan(self) -> bool:
@@ -271,15 +297,20 @@ class Settings(_Section):
         return (optim and optim.ema_decay) or (self.ema_decay if name == "generator" else None)
 
 
-def check_settings(config: Config) -> Settings:
-    """Refuse, in one message, every unknown key and impossible value."""
-    refuse_all("The config", list(_misplaced(config)))
+def check_settings(stored: Config, *, resolve: bool = True) -> Settings:
+    """Refuse, in one message, every unknown key and impossible value.
+
+    Without `resolve`, the references of a stored config are left as text: enough to compare or show it.
+    """
+    refuse_all("The config", list(_misplaced(stored)))
+    config = resolve_references(stored) if resolve else stored
     try:
         settings = Settings.model_validate(config)
     except ValidationError as error:
         refuse_all("The config", _explain(error, config))
         raise
     refuse_all("The config", _conflicts(settings))
+    settings._references = dict(interpolations(stored))
     return settings
 
 

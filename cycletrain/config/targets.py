@@ -1,6 +1,7 @@
 """Building what a config names by `_target_`, and deciding whether a saved file may name it."""
 
 import inspect
+import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from importlib import import_module
@@ -11,7 +12,8 @@ import torch
 from hydra.utils import instantiate
 
 from cycletrain import losses, networks, recipes
-from cycletrain.config.keys import Config
+from cycletrain.config.keys import Config, is_under
+from cycletrain.config.references import PATH_KEYS, RUN_DIR
 from cycletrain.data import degradations
 from cycletrain.errors import Refusal, cause_of, nearest
 
@@ -32,6 +34,7 @@ _HARMLESS = OWN_NETWORKS | {
         if isinstance(value, type) and issubclass(value, torch.optim.Optimizer)
     ),
 }
+_PLAIN_VARIABLE = re.compile(r"\$\{oc\.env:\w+(,[^${}]*)?\}")
 
 
 def needs_trust(config: object) -> bool:
@@ -98,19 +101,21 @@ def _resolve(name: str) -> Any:
     return found
 
 
-def _foreign(config: object) -> Iterator[str]:
+def _foreign(config: object, key: str = "") -> Iterator[str]:
     if isinstance(config, Mapping):
-        for key, value in config.items():
-            if key == "_target_" and not (isinstance(value, str) and value in _HARMLESS):
+        for name, value in config.items():
+            if name == "_target_" and not (isinstance(value, str) and value in _HARMLESS):
                 yield repr(value)
             else:
-                yield from _foreign(value)
+                yield from _foreign(value, f"{key}.{name}".lstrip("."))
     elif isinstance(config, list | tuple):
         for item in config:
-            yield from _foreign(item)
-    elif isinstance(config, str) and "${" in config:
-        # We save configs resolved. An interpolation can read the environment, or make a node with a target.
-        yield repr(config)
+            yield from _foreign(item, key)
+    elif isinstance(config, str):
+        # An interpolation can make a node with a target, or send a secret to wandb, but not in a path.
+        text = _PLAIN_VARIABLE.sub(" ", config) if is_under(key, PATH_KEYS) else config
+        if "${" in text.replace(RUN_DIR, " "):
+            yield repr(config)
 
 
 def _refuse_unknown_arguments(node: Config, key: str, target: Any) -> None:

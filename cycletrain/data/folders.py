@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
-from cycletrain.data.locations import LeftOut, Located, Side, locate
+from cycletrain.data.locations import LeftOut, Located, Side, lists_pairs, locate
 from cycletrain.data.pairing import Size, fits, one_side, pair_up
 from cycletrain.data.source import Images, Source, in_parallel
 from cycletrain.errors import Refusal, printable, refuse_all
@@ -20,7 +20,7 @@ from cycletrain.scales import SCALES, SCALES_IN_WORDS
 
 logger = logging.getLogger(__name__)
 
-RULES = 2
+RULES = 3
 """The present value of `data.rules`."""
 
 
@@ -80,6 +80,16 @@ def find_images(
     found.tell()
     problems += found.problems
     return found.sources
+
+
+def unused_lr(place: Path, lr_place: object, lr_key: str) -> list[str]:
+    """A problem if `place` is a list of pairs, whose LR column would be dropped for LR made by bicubic."""
+    if lr_place or not lists_pairs(place):
+        return []
+    return [
+        f"{place} lists pairs, but is named only as the HR. To use its LR too, add {lr_key}{place}. "
+        "To have LR made from HR, list only the HR files."
+    ]
 
 
 def read_pairs(hr: Path, lr: Path | None, scale: int) -> tuple[list[ImagePair], list[str]]:

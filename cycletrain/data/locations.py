@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from itertools import takewhile
@@ -105,6 +106,13 @@ def locate(place: Path, side: Side, problems: list[str], *, newer_formats: bool 
         has = f" It has {', '.join(each.name for each in others[:_MOST_NAMED])}." if others else ""
         raise Refusal(f"{place} holds no {FORMATS} images.{has}")
     return found
+
+
+def lists_pairs(place: Path) -> bool:
+    with suppress(Refusal):  # `locate` says what is wrong with it.
+        if place.suffix.lower() in _LISTS and place.is_file():
+            return any(len(_columns(line, place.parent)) == 2 for line in _lines(place)[:1])
+    return False
 
 
 def _leave_out(found: Located, why: str, files: Sequence[File], *, matters: bool) -> None:

@@ -5,27 +5,30 @@ import hashlib
 import json
 import math
 import os
+import zlib
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from filelock import FileLock
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 from PIL import Image
 
+from cycletrain.data.landmarks import LANDMARK, landmarks_of, reduction_for
 from cycletrain.data.source import Source, in_parallel
 from cycletrain.errors import Refusal
 from cycletrain.files import replacing
 from cycletrain.images.archive import File, stamp_of
-from cycletrain.images.arrays import narrow, split_alpha, to_8_bits
-from cycletrain.images.read import read_picture
+from cycletrain.images.arrays import Pixels, narrow, split_alpha, to_8_bits
+from cycletrain.images.arrays import peak as peak_of
+from cycletrain.images.read import read_picture, to_srgb
 
 # Raise it when a file comes to have other facts.
-_VERSION = 1
-_THUMBNAIL = 16
+_VERSION = 2
+_THUMBNAIL, _SWATCH = 16, 4
 _ROWS = 128
 _LEAST_PIXELS_TO_REMEMBER = 10**7
 
@@ -38,11 +41,27 @@ class Facts(NamedTuple):
     deep_peak: int | None
     """The highest value of a 16-bit file."""
     unread: str
+    size: Sequence[int]
     thumbnail: str
+    spots: str
+    """Its landmarks."""
+    profile: str
+    """A digest of its colour profile, if it has one."""
+    swatches: str
+    """The mean colours of its parts: as they are stored, and as its profile says that they look."""
 
     @property
     def looks(self) -> NDArray[np.float32]:
-        return np.frombuffer(base64.b64decode(self.thumbnail), np.uint8).astype(np.float32)
+        return _unpacked(self.thumbnail, np.uint8).reshape(_THUMBNAIL, _THUMBNAIL).astype(np.float32)
+
+    @property
+    def landmarks(self) -> NDArray[np.void]:
+        return _unpacked(self.spots, LANDMARK)
+
+    @property
+    def colours(self) -> NDArray[np.float32]:
+        """Two rows, in grey levels: stored, and in sRGB."""
+        return np.divide(_unpacked(self.swatches, np.uint16).reshape(2, -1), 257, dtype=np.float32)
 
 
 Survey: TypeAlias = dict[File, Facts]
@@ -91,13 +110,46 @@ def _facts_of(file: File) -> Facts:
     rows = narrow(colour[:: max(len(colour) // _ROWS, 1)].copy())
     digest = hashlib.sha1(str(colour.shape).encode() + rows.tobytes(), usedforsecurity=False).hexdigest()
     peak = int(colour.max()) if colour.itemsize == 2 else None
-    shown = (
-        to_8_bits(rows)
-        if peak is None or rows.itemsize == 1
-        else (rows * (255 / max(peak, 1))).astype(np.uint8)
-    )
-    grey = Image.fromarray(shown if shown.shape[2] == 3 else shown[..., 0]).convert("L")
-    thumbnail = grey.resize((_THUMBNAIL, _THUMBNAIL), Image.Resampling.BILINEAR).tobytes()
+    reduced = _reduced_grey(colour, peak)
+    thumbnail = reduced.resize((_THUMBNAIL, _THUMBNAIL), Image.Resampling.BILINEAR)
     kind = f"{8 * colour.itemsize}-bit {'RGB' if colour.shape[2] == 3 else 'grey'}"
     kind += " with alpha" * (alpha is not None)
-    return Facts(digest, kind, peak, picture.unread, base64.b64encode(thumbnail).decode())
+    return Facts(
+        digest,
+        kind,
+        peak,
+        picture.unread,
+        colour.shape[:2],
+        _packed(np.asarray(thumbnail)),
+        _packed(landmarks_of(np.asarray(reduced))),
+        f"{zlib.crc32(picture.icc_profile):x}" if picture.icc_profile else "",
+        _packed(_swatches(rows, picture.icc_profile)),
+    )
+
+
+def _reduced_grey(colour: Pixels, peak: int | None) -> Image.Image:
+    if peak is not None:  # By whole bits, so that 12 bits in 16 are not black, and crops agree in level.
+        colour = (colour >> (8 if peak >= 2**14 else max(peak.bit_length() - 8, 0))).astype(np.uint8)
+    image = Image.fromarray(colour if colour.shape[2] == 3 else colour[..., 0]).convert("L")
+    factor = reduction_for(image.size)
+    return image.reduce(factor, (0, 0, image.width // factor * factor, image.height // factor * factor))
+
+
+def _swatches(rows: Pixels, profile: bytes | None) -> NDArray[np.uint16]:
+    sparse = rows[:, :: max(rows.shape[1] // _ROWS, 1)]
+    stored = sparse / peak_of(sparse)
+    seen = to_srgb(to_8_bits(sparse), profile) / 255 if profile else stored
+
+    def means(values: NDArray[np.float64]) -> list[NDArray[np.float32]]:
+        planes = (Image.fromarray(values[..., at % values.shape[2]].astype(np.float32)) for at in range(3))
+        return [np.asarray(plane.resize((_SWATCH, _SWATCH), Image.Resampling.BOX)) for plane in planes]
+
+    return (65535 * np.array([means(stored), means(seen)])).round().astype(np.uint16)
+
+
+def _packed(values: NDArray[Any]) -> str:
+    return base64.b64encode(values.tobytes()).decode()
+
+
+def _unpacked(text: str, kind: DTypeLike) -> NDArray[Any]:
+    return np.frombuffer(base64.b64decode(text), kind)

@@ -168,6 +168,16 @@ def _deep_grey(image: Image.Image) -> Pixels:
     return ~samples if tags.get(ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO else samples
 
 
+def to_srgb(pixels: Pixels, profile: bytes) -> Pixels:
+    """8-bit pixels as they look under that colour profile. A damaged one counts as none."""
+    try:
+        return np.asarray(
+            _to_srgb(Image.fromarray(pixels if pixels.shape[2] == 3 else pixels[..., 0]), profile)
+        )
+    except ValueError:
+        return pixels
+
+
 def _to_srgb(image: Image.Image, profile: bytes) -> Image.Image:
     srgb = ImageCms.createProfile("sRGB")
     try:

@@ -2,11 +2,12 @@
 
 import io
 import struct
+import warnings
 import zlib
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
+from PIL import ExifTags, Image
 
 from cycletrain.errors import Refusal
 from cycletrain.images.arrays import Picture
@@ -15,11 +16,14 @@ _BY_PILLOW = {".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP", ".bmp": "BMP"}
 WRITTEN_SUFFIXES = (".png", ".tif", ".tiff", *_BY_PILLOW)
 
 _PNG_HEADER_END = 33
-_SIGNATURE = b"Software\0cycletrain"
+_SOFTWARE = "cycletrain"
+_SIGNATURE = b"Software\0" + _SOFTWARE.encode()
+# A BMP has no tags, but four bytes that are left to the program that writes it.
+_BMP_RESERVED, _BMP_SIGNATURE = slice(6, 10), b"cytr"
 
 
 def encode(picture: Picture, path: Path) -> bytes:
-    """In the format that the suffix names."""
+    """In the format that the suffix names, and signed, so that a later command knows it for a result."""
     require_room(picture, path)
     suffix = path.suffix.lower()
     if suffix == ".png":
@@ -30,7 +34,11 @@ def encode(picture: Picture, path: Path) -> bytes:
     try:
         if suffix in _BY_PILLOW:
             options = {"quality": 95, "subsampling": 0, "lossless": True, "icc_profile": picture.icc_profile}
-            Image.fromarray(plain).save(buffer, _BY_PILLOW[suffix], **options)
+            exif = Image.Exif()
+            exif[ExifTags.Base.Software] = _SOFTWARE
+            Image.fromarray(plain).save(buffer, _BY_PILLOW[suffix], exif=exif, **options)
+            if suffix == ".bmp":
+                buffer.getbuffer()[_BMP_RESERVED] = _BMP_SIGNATURE
         else:
             import tifffile
 
@@ -41,6 +49,7 @@ def encode(picture: Picture, path: Path) -> bytes:
                 extrasamples=() if samples.shape[2] % 2 else ("unassalpha",),
                 iccprofile=picture.icc_profile,
                 compression="zlib",
+                software=_SOFTWARE,
             )
     except (OSError, ValueError) as error:
         raise Refusal(f"{path} cannot be encoded ({error}). Name a .png file.") from error
@@ -59,9 +68,20 @@ def require_room(picture: Picture, path: Path) -> None:
         raise Refusal(f"{path} would lose the input's {' and '.join(lost)}. Name a .png or .tif file.")
 
 
-def was_written_here(path: Path) -> bool:
+def is_signed(path: Path) -> bool:
+    """Whether the file is a picture as `encode` made it. An editor that saves it again signs it otherwise."""
     with path.open("rb") as file:
-        return _SIGNATURE in file.read(_PNG_HEADER_END + 8 + len(_SIGNATURE))
+        start = file.read(_PNG_HEADER_END + 8 + len(_SIGNATURE))
+    if start.startswith((b"\x89PNG", b"BM")):
+        return start.endswith(_SIGNATURE) or start[_BMP_RESERVED] == _BMP_SIGNATURE
+    try:
+        with (
+            warnings.catch_warnings(action="ignore"),
+            Image.open(path, formats=("JPEG", "WEBP", "TIFF")) as image,
+        ):
+            return image.getexif().get(ExifTags.Base.Software) == _SOFTWARE
+    except Exception:  # Decoders raise all kinds of errors for other files.
+        return False
 
 
 def _png(picture: Picture) -> bytes:

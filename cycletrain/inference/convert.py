@@ -1,4 +1,4 @@
-"""Resizing a file or a folder tree into another, without ever writing over an input."""
+"""Resizing a file or a folder tree into another, without ever writing over an input or an original."""
 
 import logging
 import os
@@ -14,19 +14,23 @@ from cycletrain.evaluation.resizer import Resizer
 from cycletrain.files import replacing
 from cycletrain.images.listing import FORMATS, Listing, list_folder
 from cycletrain.images.read import dark_warning, read_picture
-from cycletrain.images.write import WRITTEN_SUFFIXES, encode, require_room, was_written_here
+from cycletrain.images.write import WRITTEN_SUFFIXES, encode, require_room
+from cycletrain.runs.outputs import require_replaceable
 
 logger = logging.getLogger(__name__)
 
 MOST_OUTPUT_PIXELS = 1_000_000_000
 
 
-def convert_files(resizer: Resizer, source: Path, target: Path, tile: int | None) -> list[str]:
+def convert_files(
+    resizer: Resizer, source: Path, target: Path, tile: int | None, *, overwrite: bool
+) -> list[str]:
     """The problems of a folder's files, each of which is logged as it is met. A lone file's is raised."""
     if not source.exists():
         raise Refusal(f"{source} does not exist.")
     tree = source.is_dir()
     jobs, problems = _plan_tree(source, target) if tree else (_plan_file(source, target), [])
+    require_replaceable(jobs.values(), overwrite=overwrite)
     for problem in problems:
         logger.warning("%s", problem)
     written = 0
@@ -80,15 +84,12 @@ def _convert(
 
 
 def _plan_file(source: Path, target: Path) -> dict[Path, Path]:
-    is_named = bool(target.suffix) and not target.is_dir()
-    if not is_named:
+    if not target.suffix or target.is_dir():
         target /= f"{source.stem}.png"
     if target.suffix.lower() not in WRITTEN_SUFFIXES:
         raise Refusal(f"{target} must be a folder, or end in one of {', '.join(WRITTEN_SUFFIXES)}.")
     if target.exists() and target.samefile(source):
         raise Refusal(f"{target} is the input, and inputs are never overwritten. Name another output.")
-    if not is_named and target.is_file() and not was_written_here(target):
-        raise Refusal(f"{target} exists, and is no earlier result. To replace it, name it as the output.")
     return {source: target}
 
 
@@ -107,18 +108,17 @@ def _plan_tree(source: Path, target: Path) -> tuple[dict[Path, Path], list[str]]
     if others := [path.name for listing in listings.values() for path in listing.others]:
         logger.info("Passing over %d files of other kinds, such as %s.", len(others), others[0])
 
-    # An output folder inside the input may hold the user's own pictures as well as our earlier results.
-    nested = target.resolve().is_relative_to(source.resolve())
     jobs = {}
     for folder, listing in listings.items():
         problems += listing.clashes()
         for path, *namesakes in listing.images.values():
             output = target / folder.relative_to(source) / f"{path.stem}.png"
-            if output.is_file() and (
-                _identity(output) in inputs or (nested and not was_written_here(output))
-            ):
-                problems.append(f"{path} was left out: its result would overwrite the input {output}.")
-            elif not namesakes:
+            if _identity(output) in inputs:
+                raise Refusal(
+                    f"The result of {path} would replace {output}, and inputs are never overwritten. "
+                    "Name another folder."
+                )
+            if not namesakes:
                 jobs[path] = output
     return jobs, problems
 

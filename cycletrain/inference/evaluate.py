@@ -5,7 +5,7 @@ from pathlib import Path
 from statistics import fmean
 
 from cycletrain.data import checks
-from cycletrain.data.folders import find_images
+from cycletrain.data.folders import find_images, unused_lr
 from cycletrain.data.survey import survey
 from cycletrain.errors import Refusal, refuse_all
 from cycletrain.evaluation.outputs import bicubic_output, upscale
@@ -25,7 +25,11 @@ def evaluate(
         raise Refusal("At scale 1 the inputs cannot be made from the true images. Name them with --lr.")
     problems: list[str] = []
     sources = find_images(hr_dir, lr_dir, scale, problems)
+    problems += unused_lr(hr_dir, lr_dir, "--lr ")
     facts = survey(sources, problems)
+    problems += checks.wrong_encodings(sources, facts)
+    if unrelated := checks.unrelated_pairs(sources, facts):
+        problems.append(checks.describe_mismatches(unrelated, len(sources)))
     refuse_all("The data", problems + (size_problems(sources, scale) or perceptual.size_problems(sources)))
     checks.warn(checks.doubts([sources], facts))
     pairs = Pairs(sources, lambda each, _: at_8_bits(each.pair(scale), scale, bicubic=lr_dir is None))

@@ -7,13 +7,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from cycletrain.config.settings import OWN_KEYS
 from cycletrain.errors import Refusal
 from cycletrain.files import replacing
 from cycletrain.inference.onnx_export import to_onnx
 from cycletrain.inference.opening import OpenedModel
 from cycletrain.networks import RRDB
-from cycletrain.runs.folder import RunFolder
+from cycletrain.runs.outputs import require_replaceable
 from cycletrain.runs.weights import SavedNetwork, build_network
 
 logger = logging.getLogger(__name__)
@@ -23,7 +22,13 @@ _ESRGAN_GROWTH = 32
 
 
 def export(
-    model: str, output: Path, *, trust: bool, blend: float | None = None, blend_with: str | None = None
+    model: str,
+    output: Path,
+    *,
+    trust: bool,
+    overwrite: bool,
+    blend: float | None = None,
+    blend_with: str | None = None,
 ) -> None:
     if model == "bicubic":
         raise Refusal("bicubic has no weights to export. Name a run folder or a weights file.")
@@ -32,15 +37,10 @@ def export(
         raise Refusal(f"{output} must end in .safetensors or .onnx.")
     opened = OpenedModel(model, None, trust=trust)
     opened.blend(blend, blend_with)
-    networks, saved = opened.saved, opened.choose("generator", "degenerator")
+    saved = opened.choose("generator", "degenerator")
     if output.exists() and any(map(output.samefile, opened.files)):
         raise Refusal(f"{output} is part of the model itself. Name another output.")
-    if (
-        output.exists()
-        and output.stem in (*OWN_KEYS, *networks)
-        and RunFolder(output.parent).summary.exists()
-    ):
-        raise Refusal(f"{output} holds a run's own weights. Name another output.")
+    require_replaceable([output], overwrite=overwrite)
     network = saved.rebuild(trust=trust)
     if suffix == ".onnx":
         content = to_onnx(network, saved)

@@ -49,14 +49,19 @@ class Model:
         resizer = self._camera if noise else self._degenerator
         return _on_array(resizer, image, seed=_count("seed", seed) % 2**32)
 
-    def upscale_files(self, source: Location, target: Location, *, tile: int | None = None) -> list[str]:
+    def upscale_files(
+        self, source: Location, target: Location, *, tile: int | None = None, overwrite: bool = False
+    ) -> list[str]:
         """As the `upscale` command. It returns what went wrong with single files of a folder."""
         resizer, tile = self._generator, _checked(tile)
-        return convert_files(resizer, Path(source), Path(target), tile)
+        return convert_files(resizer, Path(source), Path(target), tile, overwrite=overwrite)
 
-    def downscale_files(self, source: Location, target: Location, *, noise: bool = True) -> list[str]:
+    def downscale_files(
+        self, source: Location, target: Location, *, noise: bool = True, overwrite: bool = False
+    ) -> list[str]:
         """As the `downscale` command. It returns what went wrong with single files of a folder."""
-        return convert_files(self._camera if noise else self._degenerator, Path(source), Path(target), None)
+        resizer = self._camera if noise else self._degenerator
+        return convert_files(resizer, Path(source), Path(target), None, overwrite=overwrite)
 
     @cached_property
     def _generator(self) -> Resizer:

@@ -40,10 +40,13 @@ class Comparison:
         self._seeded = any(len(group.runs) > 1 for group in self._groups)
         configs = [group.runs[0].config | ({"seed": None} if self._seeded else {}) for group in self._groups]
         self._settings = differing(configs)
+        self._sets = max((group.validation_set or 1 for group in self._groups), default=1)
         self._caution = None
-        if len({round(value, 3) for run in runs if (value := run.values.get("val/bicubic_psnr"))}) > 1:
+        if self._sets > 1:
             self._caution = (
-                "These runs were validated on different images, so their scores do not compare directly."
+                f"These runs were validated on different images, or on different LR, in {self._sets} sets. "
+                "Each set is ranked apart, and a run that is alone in its set has no rank. To rank them all, "
+                "score them on one folder with `cycletrain evaluate`."
             )
             logger.warning("%s", self._caution)
 
@@ -59,7 +62,8 @@ class Comparison:
     def as_json(self) -> dict[str, Any]:
         groups = [
             {
-                "rank": self._rank(place),
+                "rank": group.rank,
+                "validation_set": group.validation_set,
                 "runs": [str(run.path) for run in group.runs],
                 "seeds": [run.config.get("seed") for run in group.runs],
                 "count": len(group.runs),
@@ -80,13 +84,16 @@ class Comparison:
         parts = [f"{name} {part}" for name in self._metrics for part in Spread._fields]
         text = io.StringIO()
         writer = csv.DictWriter(
-            text, ["rank", "runs", "count", *parts, *self._settings, "error"], lineterminator="\n"
+            text,
+            ["rank", "runs", "count", "validation_set", *parts, *self._settings, "error"],
+            lineterminator="\n",
         )
         writer.writerow({name: _as_text(name) for name in writer.fieldnames})
         for place, group in enumerate(self._groups):
             values = [value for name in self._metrics for value in group.spread(name)]
             writer.writerow(
-                {"rank": self._rank(place), "runs": _as_text(self._name(group)), "count": len(group.runs)}
+                {"rank": group.rank, "runs": _as_text(self._name(group)), "count": len(group.runs)}
+                | {"validation_set": group.validation_set}
                 | dict(zip(parts, values, strict=True))
                 | {key: _as_text(each[place]) for key, each in self._settings.items()}
             )
@@ -120,9 +127,6 @@ class Comparison:
             failures=self._failures,
         )
 
-    def _rank(self, place: int) -> int | None:
-        return None if self._groups[place].spread(self._by.name).mean is None else place + 1
-
     def _name(self, group: Group) -> str:
         bug = group.runs[0].config.get("bug")
         marks = (f" [bug={bug}]" if bug else "") + " [on its own LR]" * group.runs[0].made_lr
@@ -132,8 +136,9 @@ class Comparison:
     def _rows(self) -> list[list[str]]:
         groups, by = self._groups, self._by.name
         columns = {
-            "rank": [number(self._rank(place), "d") for place in range(len(groups))],
+            "rank": [number(group.rank, "d") for group in groups],
             "run": list(map(self._name, groups)),
+            **({"set": [number(group.validation_set, "d") for group in groups]} if self._sets > 1 else {}),
             **({"count": [str(len(group.runs)) for group in groups]} if self._seeded else {}),
             **({by: [_cell(group.spread(by), ".4g") for group in groups]} if len(self._metrics) > 2 else {}),
             "PSNR": [_cell(group.spread("val/psnr"), ".3f") for group in groups],

@@ -33,6 +33,7 @@ class Inspection:
     validation_images: int
     left_out: list[dict[str, object]]
     duplicates: list[list[str]]
+    near_duplicates: list[list[str]]
     leaks: list[list[str]]
     mismatches: list[list[str]]
     warnings: list[str]
@@ -49,7 +50,11 @@ def inspection_of(data: Dataset, validation: Dataset, survey: Survey, scale: int
     leaks = checks.leaks(data.sources, validation.sources, survey)
     left_out = [each for dataset in both for each in dataset.left_out]
     warnings = [*(str(each) for each in left_out if each.matters), *data.doubts, *validation.doubts]
-    warnings += [*checks.doubts([each.sources for each in both], survey), *checks.leak_warnings(leaks)]
+    near_duplicates = checks.near_duplicates(data.sources, survey)
+    warnings += checks.doubts([each.sources for each in both], survey)
+    warnings += checks.near_duplicate_warnings(near_duplicates)
+    warnings += checks.leak_warnings(leaks, "unless training leaves those out, as it will")
+    unlike = [problem for dataset in both for problem in checks.wrong_encodings(dataset.sources, survey)]
     return Inspection(
         images=len(data.sources),
         scale=scale,
@@ -60,10 +65,11 @@ def inspection_of(data: Dataset, validation: Dataset, survey: Survey, scale: int
         validation_images=len(validation.sources),
         left_out=[{"place": each.place, "why": each.why, "names": each.names} for each in left_out],
         duplicates=[_text(files) for each in both for files in checks.duplicates(each.sources, survey)],
+        near_duplicates=list(map(_text, near_duplicates)),
         leaks=list(map(_text, leaks)),
         mismatches=[_text(pair.files) for each in both for pair in checks.mismatches(each.sources, survey)],
         warnings=list(dict.fromkeys(warnings)),
-        problems=list(dict.fromkeys([*data.problems, *validation.problems])),
+        problems=list(dict.fromkeys([*data.problems, *validation.problems, *unlike])),
     )
 
 

@@ -10,6 +10,7 @@ from cycletrain.errors import Refusal, nearest
 from cycletrain.reports.differences import settings_of
 from cycletrain.reports.history import Curve
 from cycletrain.reports.runs import Run
+from cycletrain.runs.yardstick import like_with_like
 
 logger = logging.getLogger(__name__)
 
@@ -23,6 +24,10 @@ class Spread(NamedTuple):
 @dataclass(frozen=True)
 class Group:
     runs: list[Run]
+    validation_set: int | None = None
+    """From 1. Groups of one set were scored on the same images. None if it has no score."""
+    rank: int | None = None
+    """Within its set. None if it has no score, or the other groups are all of other sets."""
 
     def spread(self, name: str, less: str | None = None) -> Spread:
         """Nothing if any run lacks the value: a mean of the survivors would flatter the group."""
@@ -42,6 +47,7 @@ class Group:
 
 
 def rank(runs: list[Run], by: Monitor) -> list[Group]:
+    """Set by set, the best first, and then those that have no score."""
     groups: list[Group] = []
     for run in runs:
         if group := next(
@@ -50,7 +56,14 @@ def rank(runs: list[Run], by: Monitor) -> list[Group]:
             group.runs.append(run)
         else:
             groups.append(Group([run]))
-    return sorted(groups, key=lambda group: by.loss(group.spread(by.name).mean))
+    groups.sort(key=lambda group: by.loss(group.spread(by.name).mean))
+    scored = [group for group in groups if group.spread(by.name).mean is not None]
+    sets = like_with_like(scored, lambda group: group.runs[0].yardstick)
+    return [
+        Group(group.runs, number, place if len(alike) > 1 or len(sets) == 1 else None)
+        for number, alike in enumerate(sets, 1)
+        for place, group in enumerate(alike, 1)
+    ] + [group for group in groups if group not in scored]
 
 
 def choose_metric(runs: list[Run], name: str | None, mode: Direction | None) -> Monitor:
@@ -84,4 +97,5 @@ def _are_repeats(one: Run, other: Run) -> bool:
         and other.finished
         and ours.pop("seed", None) != theirs.pop("seed", None)
         and ours == theirs
+        and (one.yardstick.is_like(other.yardstick) or (one.made_lr and other.made_lr))
     )

@@ -94,7 +94,7 @@ def write_report(
         charts=_overview(curves, settings.monitor, best.get("steps")),
         networks=[_network(settings, owner, curves) for owner in networks],
         config={
-            key: value for key, value in leaves(settings.model_dump()).items() if value not in (None, {}, [])
+            key: value for key, value in leaves(settings.stored()).items() if value not in (None, {}, [])
         },
     )
 

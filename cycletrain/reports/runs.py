@@ -13,6 +13,7 @@ from cycletrain.errors import Refusal, refuse_all
 from cycletrain.reports.history import Curve, read_curves
 from cycletrain.runs.folder import RunFolder
 from cycletrain.runs.jobs import read_jobs
+from cycletrain.runs.yardstick import Yardstick
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,10 @@ class Run:
     finished: bool
     failure: str
     made_lr: bool = False
+
+    @property
+    def yardstick(self) -> Yardstick:
+        return Yardstick.of(self.values, self.config, made_lr=self.made_lr)
 
 
 def read_runs(paths: Sequence[Path]) -> tuple[list[Run], dict[Path, str]]:
@@ -63,7 +68,7 @@ def read_runs(paths: Sequence[Path]) -> tuple[list[Run], dict[Path, str]]:
 def read_run(folder: RunFolder) -> Run:
     config, curves = folder.read_config(), read_curves(folder.metrics)
     with suppress(Refusal):  # An older run gets the defaults of newer keys, so that they do not differ.
-        config = check_settings(config).model_dump()
+        config = check_settings(config, resolve=False).stored()
     values: dict[str, float | None] = {name: curve[-1][1] for name, curve in curves.items()}
     step = max((curve[-1][0] for name, curve in curves.items() if name.startswith("val/")), default=None)
     # A run that has saved nothing yet has only its curves.

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ValidationError
 
 from cycletrain.files import replacing
 from cycletrain.runs.folder import RunFolder
+from cycletrain.runs.yardstick import Yardstick
 
 JOBS = ".jobs"
 
@@ -43,6 +44,14 @@ class JobRecord(BaseModel):
     @property
     def cause(self) -> str:
         return self.said.partition("\nTraceback")[0]
+
+    def yardstick(self, sweep: Path) -> Yardstick:
+        """Of a job that has a score. One whose folder has been deleted compares with none."""
+        folder = RunFolder(sweep / self.folder)
+        if not (summary := folder.read_summary()):
+            return Yardstick(data=self.folder)
+        scores = {f"val/{name}": value for name, value in summary.items()}
+        return Yardstick.of(scores, folder.read_config(), made_lr=bool(summary.get("made_lr")))
 
     def path(self, sweep: Path) -> Path:
         """A sweeper that adapts may give a number other values when it is launched again."""

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from cycletrain.config.keys import Config
+from cycletrain.config.references import standing_alone
 from cycletrain.config.settings import FORMAT_VERSION, OWN_KEYS
 from cycletrain.config.targets import build, require_trust
 from cycletrain.errors import Refusal, printable
@@ -170,6 +171,7 @@ def _from_checkpoint(path: Path) -> list[SavedNetwork]:
             if key.startswith(prefix)
         }
         if state:
+            node = standing_alone(node, config["run_dir"])
             saved.append(
                 SavedNetwork(path, name, node, config["scale"], config["color"], state, config.get("bug"))
             )

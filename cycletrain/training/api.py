@@ -34,7 +34,7 @@ def train(overrides: Sequence[str] = (), *, config_dir: str | os.PathLike[str] |
 
 
 def request_of(overrides: Sequence[str], config_dir: Path | None) -> Request:
-    with hydra_app(config_dir, "train") as app:
+    with hydra_app(config_dir, "train", overrides) as app:
         config = compose(app, "train", list(overrides), multirun=False)
     if config.hydra.mode == RunMode.MULTIRUN:
         raise Refusal("This config is a sweep, which only `cycletrain train` runs.")

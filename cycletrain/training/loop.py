@@ -13,8 +13,8 @@ from cycletrain.training.watch.recorder import Recorder
 
 
 class Loop:
-    def __init__(self, job: Job, recorder: Recorder | None) -> None:
-        self.job, self.recorder, self.interruption = job, recorder, Interruption()
+    def __init__(self, job: Job, recorder: Recorder | None, interruption: Interruption | None = None) -> None:
+        self.job, self.recorder, self.interruption = job, recorder, interruption or Interruption()
         self.stepper: Stepper
         self._enough = False
         self.signal = 0
@@ -49,7 +49,7 @@ class Loop:
         )
         trainer.should_stop |= self._enough
         enough = trainer.should_stop or bool(recorder and recorder.is_out_of_time())
-        wish = cluster.highest(2 * (self.interruption.signal or 0) + enough)
+        wish = cluster.highest(2 * self.interruption.received() + enough)
         self.signal, last = wish // 2, step == settings.steps or wish == 1
         validating = last or step % settings.validate_every == 0
         logging = (

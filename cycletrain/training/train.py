@@ -4,7 +4,7 @@ import logging
 import os
 import shlex
 from contextlib import ExitStack, chdir, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from cycletrain.config.compose import Request
@@ -19,6 +19,7 @@ from cycletrain.recipes import Recipe
 from cycletrain.reports.verdict import compare_with_baselines
 from cycletrain.runs.checkpoint import RECORD_KEY, Record
 from cycletrain.runs.folder import RunFolder
+from cycletrain.runs.yardstick import Yardstick
 from cycletrain.training.build.data import Data
 from cycletrain.training.build.destination import Destination, Member
 from cycletrain.training.build.hardware import Hardware
@@ -28,6 +29,7 @@ from cycletrain.training.build.start import Start, continue_in, find_start
 from cycletrain.training.loop import Loop
 from cycletrain.training.ranks import follow
 from cycletrain.training.trainer import fit
+from cycletrain.training.watch.interruption import Interruption
 from cycletrain.training.watch.recorder import Recorder
 from cycletrain.training.watch.results import describe_scores, earlier_best, keep_initial_generator
 from cycletrain.training.watch.tracking import Mode, Tracker, choose_mode
@@ -62,8 +64,17 @@ def run_job(request: Request, member: Member | None = None, launched: Cluster | 
     with chdir(request.typed_in) if request.typed_in else nullcontext():
         start = find_start(request if launched is None else _with_devices(request, launched))
     if member and RunFolder(member.folder).config.exists():
-        start = continue_in(RunFolder(member.folder), start)
-    destination = Destination(request, start.settings, member)
+        start = continue_in(RunFolder(member.folder), request, start)
+    with Destination(request, start.settings, member) as destination:
+        return _run_in(
+            destination,
+            request,
+            replace(start, settings=start.settings.in_folder(destination.path)),
+            launched,
+        )
+
+
+def _run_in(destination: Destination, request: Request, start: Start, launched: Cluster | None) -> Result:
     require_the_agents_project(start.settings)
     wandb_mode = choose_mode(start.settings.wandb)
     spawning = launched is None and start.settings.devices > 1
@@ -74,7 +85,9 @@ def run_job(request: Request, member: Member | None = None, launched: Cluster | 
         with cluster.together():
             _warn_of_unused_settings(request, start.settings, job.recipe)
             recorder = _open_run(request, job, destination, wandb_mode, stack)
-        loop = Loop(job, recorder)
+        loop = Loop(
+            job, recorder, Interruption(destination.member.stop_signal) if destination.member else None
+        )
         with explaining_channels(start.settings):
             fit(loop)
         # A complete run only has its results written again, in case a kill prevented that.
@@ -82,7 +95,7 @@ def run_job(request: Request, member: Member | None = None, launched: Cluster | 
             recorder.publish(start.step)
 
     settings, step = recorder.settings, job.recipe.global_step
-    trust = ["trust=true"] if needs_trust(settings.model_dump()) else []
+    trust = ["trust=true"] if needs_trust(settings.stored()) else []
     command = shlex.join(["cycletrain", "train", f"resume={settings.run_dir}", *trust])
     if loop.signal:
         logger.info("Stopped and saved at step %d. Continue with: %s", step, command)
@@ -123,11 +136,14 @@ def _open_run(
             "patience needs scores that compare, but this run validates on LR that it makes itself. "
             "Set data.val_hr and data.val_lr."
         )
+    if destination.member and (require_comparable := destination.member.require_comparable):
+        scores = validator.validate(job.recipe.results()).scores
+        require_comparable(Yardstick.of(scores, asked.stored(), made_lr=data.learned_validation))
     loggers = make_loggers(start.settings)
     folder = stack.enter_context(destination.claimed(start, job.recipe))
     # Neither key is about the run itself, and trust must never come from a file.
-    settings = start.settings.model_copy(update={"run_dir": str(folder.path), "resume": None, "trust": False})
-    folder.write_config(settings.model_dump())
+    settings = start.settings.model_copy(update={"resume": None, "trust": False})
+    folder.write_config(settings.stored())
     if start.checkpoint is None:
         keep_initial_generator(folder, job.recipe, start)
     _announce(job.recipe, settings, job.hardware, data, start.step)
@@ -173,7 +189,7 @@ def _record(start: Start, settings: Settings, data: Data, wandb_id: str) -> Reco
     earlier = start.checkpoint[RECORD_KEY] if start.checkpoint else {}
     return Record(
         format_version=FORMAT_VERSION,
-        config=settings.model_dump(),
+        config=settings.stored(),
         training_images=data.digest,
         wandb_id=wandb_id,
         timed_steps=earlier.get("timed_steps", 0),

@@ -55,7 +55,7 @@ def test_exported_weights_are_the_same_model(tmp_path, photos, words):
     images = photo_tensor()
     torch.testing.assert_close(network(tmp_path / "model.safetensors")(images), network(run)(images))
     assert "part of the model itself" in refusal("export", run, run / "degenerator.safetensors")
-    assert "a run's own weights" in refusal("export", run, run / "best/generator.safetensors")
+    assert "belongs to a run" in refusal("export", run, run / "best/generator.safetensors")
     assert "must end in" in refusal("export", run, tmp_path / "model.pth")
     assert "no weights" in refusal("export", "bicubic", tmp_path / "model.onnx")
 

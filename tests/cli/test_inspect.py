@@ -48,7 +48,7 @@ def test_everything_that_is_wrong_is_listed_at_once(tmp_path):
 def test_the_sheet_never_joins_the_images_or_replaces_a_users_file(tmp_path, monkeypatch):
     assert "among the images" in refusal("inspect", "hr", "--output", "hr/sheet.png")
     Image.fromarray(scenes()[0]).save("contact-sheet.png")
-    assert "no earlier result" in refusal("inspect", "hr")
+    assert "did not write it" in refusal("inspect", "hr")
     assert "does not exist" in refusal("inspect", "nowhere")
     monkeypatch.chdir("hr")
     succeed("inspect", ".")

@@ -227,11 +227,11 @@ def test_inputs_are_never_overwritten(tmp_path):
     before, command = snapshot(tmp_path), ("upscale", "bicubic", "--scale", 2)
     for source, target in (("a.png", "a.png"), ("a.png", "."), ("big", "link"), ("big/b.png", "link/b.png")):
         assert "never overwritten" in refusal(*command, tmp_path / source, tmp_path / target)
-    assert "is no earlier result" in refusal(*command, tmp_path / "b.png", tmp_path / "big")
-    for source, target in (("in", "."), (".", "big"), (".", "big")):
-        outcome = cycletrain(*command, tmp_path / source, tmp_path / target)
-        assert (outcome.status, outcome.err.count("would overwrite the input")) == (1, 1)
-    assert before.items() <= snapshot(tmp_path).items()
+    assert "did not write it" in refusal(*command, tmp_path / "b.png", tmp_path / "big")
+    for source, target in (("in", "."), (".", "big")):
+        refusal(*command, tmp_path / source, tmp_path / target)
+    assert "never overwritten" in refusal(*command, tmp_path / "in", tmp_path, "--overwrite")
+    assert before == snapshot(tmp_path)
     assert not (tmp_path / "big/big").exists()
 
 

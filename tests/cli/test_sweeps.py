@@ -1,17 +1,27 @@
 """Sweeps, under Hydra's real launchers and sweepers."""
 
+import contextlib
+import csv
 import json
 import os
+import re
+import shutil
+import signal
+import time
 
 import pytest
 import yaml
 
+from cycletrain.runs.jobs import JobRecord
 from tests.support import (
     assert_same_weights,
     cycletrain,
     finish,
     launch,
+    metrics,
+    photo,
     refusal,
+    save_image,
     saved_config,
     snapshot,
     succeed,
@@ -23,6 +33,7 @@ from tests.support import (
 
 QUICK = ("recipe=supervised", "gradients_every=null")
 OWN = "+losses.generator.own.loss"
+RATE = "optim.generator.learning_rate"
 FATES = (f"{OWN}._target_=tests.plugins.Fate",)
 
 
@@ -134,3 +145,106 @@ def test_a_killed_sweep_resumes_to_the_unbroken_one(tmp_path, photos):
     unbroken = train(tmp_path / "unbroken", photos, *words, f"{OWN}.fate=well")
     for job in "012":
         assert_same_weights(tmp_path / "sweep" / job, unbroken)
+
+
+def compared(folder, *flags):
+    return succeed("compare", folder, "--output", folder / "page.html", *flags).out
+
+
+def test_a_job_is_ranked_only_with_those_that_were_scored_on_the_same_images(tmp_path, photos):
+    data, sweep = shutil.copytree(photos, tmp_path / "data"), tmp_path / "sweep"
+    succeed(*tiny(sweep, data, "-m", *QUICK, f"{RATE}=0.5,0.003"))
+    save_image(data / "chart.png", photo("moon")[:100, :100])  # It is now held out, and is easy.
+    said = succeed(*tiny(sweep, data, "-m", *QUICK, f"{RATE}=0.5,0.003,0")).out
+    assert summary(sweep / "2")["psnr"] > summary(sweep / "1")["psnr"]
+    (best,) = [line for line in said.splitlines() if line.startswith("Best")]
+    assert "among jobs 0, 1: " in best and "Job 1" in best
+    assert f"Job 2 ({RATE}=0) has no other to be ranked with" in said
+    groups = json.loads(compared(sweep, "--json"))["groups"]
+    ranks = [(group["runs"][0][-1], group["validation_set"], group["rank"]) for group in groups]
+    assert ranks == [("1", 1, 1), ("0", 1, 2), ("2", 2, None)]
+    rows = csv.DictReader(compared(sweep, "--csv").splitlines())
+    assert [(row["validation_set"], row["rank"]) for row in rows] == [("1", "1"), ("1", "2"), ("2", "")]
+
+
+def test_each_scale_has_its_own_best(tmp_path, photos):
+    said = succeed(*tiny(tmp_path, photos, "-m", *QUICK, "scale=2,4", f"{RATE}=0.5,0.003")).out
+    assert re.findall(r"Best by val/psnr, among jobs (\d), (\d): .* Job (\d)", said) == [
+        tuple("011"),
+        tuple("233"),
+    ]
+    assert [group["rank"] for group in json.loads(compared(tmp_path, "--json"))["groups"]] == [1, 2, 1, 2]
+
+
+def test_seeds_that_were_scored_on_other_images_are_not_averaged(tmp_path, photos):
+    data = shutil.copytree(photos, tmp_path / "data")
+    train(tmp_path / "runs/a", data, *QUICK)
+    save_image(data / "chart.png", photo("moon")[:100, :100])
+    train(tmp_path / "runs/b", data, *QUICK, "seed=1")
+    groups = json.loads(compared(tmp_path / "runs", "--json"))["groups"]
+    assert [(group["count"], group["rank"]) for group in groups] == [(1, None), (1, None)]
+
+
+def test_a_search_refuses_a_trial_whose_score_would_not_compare(tmp_path, photos):
+    words = ("hydra/sweeper=optuna", "hydra/sweeper/sampler=grid", "hydra.sweeper.n_jobs=1", "scale=2,4")
+    outcome = succeed(*tiny(tmp_path, photos, "-m", *QUICK, *words))
+    assert "failed: It is validated on other images than trial 0" in outcome.err
+    assert [path.parent.name for path in tmp_path.glob("*/config.yaml")] == ["0"]
+
+
+@pytest.mark.parametrize("is_older", [False, True])
+def test_a_study_that_was_moved_goes_on(tmp_path, photos, is_older):
+    def study(folder, trials):
+        words = ("experiment=tune_losses", "steps=1", "gradients_every=null", "generator.width=8")
+        return succeed(*tiny(folder, photos, *words, f"hydra.sweeper.n_trials={trials}")).out
+
+    study(tmp_path / "first", 2)
+    moved = (tmp_path / "first").rename(tmp_path / "moved")
+    if is_older:
+        (moved / ".jobs/seed").unlink()
+    assert study(moved, 3).count("had finished already") == 2
+    scores = [summary(path.parent)["ssim"] for path in moved.glob("*/summary.json")]
+    assert len(scores) == 3
+    assert f"Best by val/ssim: {max(scores):.6g}." in study(moved, 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("send", "number"), [(os.kill, signal.SIGTERM), (os.killpg, signal.SIGINT), (os.kill, signal.SIGKILL)]
+)
+def test_a_signal_to_a_parallel_sweep_stops_and_saves_every_job(tmp_path, photos, send, number):
+    words = ("hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "seed=0,1,2", "log_every=1", "fast=false")
+    words += tuple(f"{key}=100000" for key in ("steps", "validate_every", "checkpoint_every"))
+    sweep = launch(*tiny(tmp_path, photos, "-m", *QUICK, *words), cold=True)
+
+    def wait_for(name, condition=bool):
+        deadline = time.monotonic() + 120
+        while not all((tmp_path / job / name).exists() and condition(tmp_path / job) for job in "01"):
+            assert time.monotonic() < deadline
+            time.sleep(0.1)
+
+    try:
+        wait_for("metrics.csv", lambda job: (job / "metrics.csv").read_text().count("\n") > 3)
+        send(sweep.pid, number)
+        assert sweep.wait(60) == (-number if number == signal.SIGKILL else 128 + number)
+        if number == signal.SIGKILL:
+            wait_for("summary.json")
+        time.sleep(1)
+        for job in "01":
+            assert summary(tmp_path / job)["steps"] == metrics(tmp_path / job)[-1]["step"]
+        assert not (tmp_path / "2/config.yaml").exists()
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(sweep.pid, signal.SIGKILL)
+    assert "Traceback" not in finish(sweep).err
+
+
+def test_a_sweep_that_began_under_earlier_defaults_goes_on(tmp_path, photos):
+    succeed(*tiny(tmp_path, photos, "-m", *QUICK, "seed=1", "data.rules=2", "max_norm=0.1"))
+    (record,) = (tmp_path / ".jobs").glob("*.json")
+    job = json.loads(record.read_text())
+    job["words"] = [word for word in job["words"] if not word.startswith(("data.rules", "max_norm"))]
+    record.unlink()
+    JobRecord(**job).write(tmp_path)
+    assert "among" not in succeed(*tiny(tmp_path, photos, "-m", *QUICK, "seed=1,2")).out
+    assert [saved_config(tmp_path / job)["data"]["rules"] for job in "01"] == [2, 3]

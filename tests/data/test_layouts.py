@@ -226,9 +226,17 @@ def test_unrelated_pairs_and_lists_in_another_order(here):
     for name, flip in (("a", 1), ("b", -1)):
         put(f"lr_{name}/{{}}.png", [each[::flip] for each in scenes(4)[::flip][:2]])
         put(f"hr_{name}/{{}}.png", [each[::flip] for each in scenes()[::flip][:2]])
-    assert "2 of the 2 pairs do not match" in scored("hr_a", "--lr", "lr_b")[1]
+    assert "2 of the 2 pairs do not match" in refusal("evaluate", "bicubic", "hr_a", "--lr=lr_b", "--scale=4")
     assert "in the same order" in refusal(*tiny(here / "run", "[hr_a,hr_b]", "data.lr=[lr_b,lr_a]"))
     assert "do not match" not in succeed(*tiny(here / "run", "[hr_a,hr_b]", "data.lr=[lr_a,lr_b]")).err
+    assert "2 of the 2 pairs of" in refusal(*tiny(here / "other", "hr_a", "data.lr=lr_b"))
+
+
+def test_a_pair_of_different_scenes_is_not_trained_on(here):
+    put("hr/{}.png", scenes())
+    put("lr/{}.png", [scenes(4)[0][::-1], *scenes(4)[1:]])
+    said = succeed(*tiny(here / "run", "hr", "data.lr=lr")).err
+    assert "lr/0.png. They are left out." in said and "Training on 1 images" in said
 
 
 def test_no_copy_of_a_held_out_image_is_trained_on(plain, here):
@@ -237,14 +245,17 @@ def test_no_copy_of_a_held_out_image_is_trained_on(plain, here):
     assert "also trained on" not in said
     Image.fromarray(scenes()[1]).save(here / "again.jpg", quality=95)
     said = succeed(*tiny(here / "leak", "plain", "data.val_hr=*.jpg")).err
-    assert "1 of the validation images are also trained on" in said and "plain/1.png" in said
+    assert "because they show a validation scene (1): 1" in said and "Training on 2 images" in said
+    said = succeed(*tiny(here / "same", "plain", "data.val_hr=plain")).err
+    assert "3 of the validation images are also trained on" in said
 
 
 def test_twelve_bits_in_sixteen(here):
     for folder, factor in (("dark", 16), ("full", 256)):
         (here / folder).mkdir()
         Image.fromarray(scenes()[0][..., 0].astype(np.uint16) * factor).save(here / folder / "a.png")
-    assert "Only 12 of 16 bits" in (said := scored("dark")[1]) and "multiply them by 16" in said
+    for said in (refusal("evaluate", "bicubic", "dark", "--scale=4"), refusal(*tiny(here / "run", "dark"))):
+        assert "Only 12 of 16 bits" in said and "multiply them by 16" in said
     assert "bits" not in scored("full")[1]
     assert "Only 12 of 16 bits" in succeed("upscale", "bicubic", "dark", "out", "--scale=2").err
 

@@ -99,6 +99,7 @@ def test_a_pasted_lightning_loop_trains_as_one_with_the_updater(tmp_path, photos
         *small("dual", photos),
         "steps=8",
         "log_every=4",
+        "max_norm=0.1",
         f"precision={precision}",
         "+losses.generator.own.weight=1e-9",
     )
@@ -167,8 +168,7 @@ def test_a_term_whose_pair_never_comes_is_named(tmp_path, photos):
         ("ForgetsABackward", "seed=0", "no gradient has moved these networks: degenerator."),
         ("StepsWithoutAGradient", "max_norm=null", "no gradient has moved these networks: degenerator."),
         ("InTurns", "accumulate=2", "accumulate=2 has no effect"),
-        ("Pasted", "seed=0", "The default max_norm=0.1 clips this loop's gradients"),
-        ("Pasted", "max_norm=null", None),
+        ("Pasted", "seed=0", None),
         ("InTurns", "freeze=[degenerator]", "warning"),  # Only that it is untrained.
         ("InTurns", "seed=0", None),
         ("AddsAModuleInAStep", "seed=0", "self.head of AddsAModuleInAStep has weights that nothing trains"),

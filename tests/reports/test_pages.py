@@ -161,7 +161,7 @@ def test_keys_that_only_repeat_the_scale_and_colour_get_no_column(sweep, tmp_pat
         tmp_path / "other", photos, "recipe=supervised", "scale=2", "color=luma", "degenerator=blur"
     )
     table = succeed("compare", sweep / "3", other, "--output", tmp_path / "page.html").out
-    assert table.splitlines()[0].split()[8:] == ["scale", "color"]
+    assert table.splitlines()[0].split()[9:] == ["scale", "color"]
 
 
 @pytest.mark.parametrize("width", [1280, 360])

@@ -48,7 +48,7 @@ def test_training_starts_from_what_calibrate_prints_and_leaves_a_mismatch_out(tm
     shutil.copy(tmp_path / "lr/camera.png", tmp_path / "lr/coffee.png")
     validation = f"data.val_hr={words[0]}", f"data.val_lr={tmp_path / 'lr'}"
     said = succeed(*tiny(tmp_path / "run", *words, *validation)).err
-    assert "are left out: coffee." in said
+    assert "coffee.png. They are left out." in said
     assert "Training on 3 images" in said
     for side in ("hr", "lr"):
         (tmp_path / side / "coffee.png").unlink()

@@ -16,6 +16,7 @@ from tests.support import (
     summary,
     tiny,
     train,
+    update_distances,
     weights,
 )
 from tests.training import schedules
@@ -164,3 +165,13 @@ def test_a_loss_may_hold_a_network_in_eval_mode(tmp_path, photos):
 
 def test_a_module_as_a_metric_is_in_eval_mode(tmp_path, photos):
     assert summary(train(tmp_path, photos, *LEAN, f"+metrics.kept._target_={HOME}.Dropped"))["kept"] == 1
+
+
+def test_a_loop_that_steps_by_hand_is_clipped_only_if_the_user_says_so(tmp_path, photos):
+    def run(limit):
+        return train(tmp_path / limit, photos, *EXACT, recipe("ByHand"), f"max_norm={limit}")
+
+    default, unclipped, clipped = map(run, ("auto", "null", "0.01"))
+    assert max(column(default, "generator/grad_norm")) > 0.1
+    assert_same_weights(default, unclipped)
+    assert update_distances(clipped, unclipped)["generator"] > 0.5

@@ -232,7 +232,7 @@ class Recipe(LightningModule):
         setups: Mapping[str, NetworkSetup],
         *,
         accumulate: int,
-        max_norm: float | None,
+        max_norm: float | Literal["auto"] | None,
         seed: int,
         batch_size: int,
         places: range,

@@ -1,7 +1,7 @@
 """A recipe's Updater. It passes over frozen networks, and also serves loops in Lightning's own words."""
 
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -14,6 +14,9 @@ from cycletrain.engine.gradients import separately
 from cycletrain.engine.meter import GradientMeter
 from cycletrain.engine.updater import StepReport, Updater, update_scale, without_autocast
 from cycletrain.errors import Refusal
+from cycletrain.patching import replaced
+
+_AUTO_NORM = 0.1
 
 
 class RecipeUpdater(Updater):
@@ -24,9 +27,11 @@ class RecipeUpdater(Updater):
         after_step: Callable[[StepReport], None],
         *,
         scaler: GradScaler | None,
-        max_norm: float | None,
+        max_norm: float | Literal["auto"] | None,
     ) -> None:
-        super().__init__(optimizers, scaler=scaler, max_norm=max_norm)
+        super().__init__(optimizers, scaler=scaler, max_norm=_AUTO_NORM if max_norm == "auto" else max_norm)
+        # A loop in Lightning's own words trains as it would there, unless the user has set a limit.
+        self._max_norm_by_hand = None if max_norm == "auto" else max_norm
         self._frozen, self._after_step = frozen, after_step
         self._passed_over = self._scaled_by_hand = False
         self.meter: GradientMeter | None = None
@@ -104,7 +109,8 @@ class RecipeUpdater(Updater):
         if owner not in self._frozen:
             self._pending.clear()
             self._pending.add(owner)
-            self._step(None)
+            with replaced(self, "_max_norm", self._max_norm_by_hand):
+                self._step(None)
 
     def end_batch(self, overflowed: Tensor) -> None:
         if self._scaled_by_hand and self._scaler is not None:

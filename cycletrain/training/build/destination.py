@@ -1,6 +1,6 @@
 """Choosing the folder that a job writes to, and taking it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +13,7 @@ from cycletrain.files import replacing, writing
 from cycletrain.recipes import Recipe
 from cycletrain.runs.checkpoint import write_checkpoint
 from cycletrain.runs.folder import RunFolder
+from cycletrain.runs.yardstick import Yardstick
 from cycletrain.training.build.start import Start
 
 
@@ -26,27 +27,46 @@ class Member:
     id: str
     names_itself: bool = False
     """Whether its `wandb.name` differs from the others' already."""
+    stop_signal: Callable[[], int] = lambda: 0
+    """The signal that has stopped its sweep, or 0."""
+    require_comparable: Callable[[Yardstick], None] | None = None
+    """A search refuses a trial whose score would not compare with the others'."""
 
 
 class Destination:
     def __init__(self, request: Request, settings: Settings, member: Member | None) -> None:
-        """Refuses a folder that is taken, and writes nothing."""
+        """Refuses a folder that is taken. Where the user has named none, it reserves a free name."""
         self._folder = RunFolder(member.folder if member else Path(settings.run_dir))
         self.member = member
         self._resumed = RunFolder(Path(settings.resume)) if settings.resume else None
         self.in_place = (
             self._resumed is not None and self._resumed.path.resolve() == self._folder.path.resolve()
         )
-        self._named = self.in_place or member is not None or request.chose("run_dir")
-        if self._named:
+        self._reserved: list[Path] = []
+        if self.in_place or member is not None or request.chose("run_dir"):
             self._folder.require_idle()
             if not self.in_place:
                 self._folder.require_unused()
+        else:  # Now, because callbacks and loggers are built with `${run_dir}`.
+            missing = [parent for parent in self._folder.path.parents if not parent.exists()]
+            self._folder = self._folder.reserve_nearby()
+            self._reserved = [self._folder.path, *missing]
+        self.path = self._folder.path.absolute()
+
+    def __enter__(self) -> "Destination":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """A run that was refused leaves no empty folder behind."""
+        with suppress(OSError):
+            for folder in self._reserved:
+                if folder.exists():
+                    folder.rmdir()
 
     @contextmanager
     def claimed(self, start: Start, recipe: Recipe) -> Iterator[RunFolder]:
         """Locked, and holding the checkpoint that the run starts from."""
-        folder = self._folder if self._named else self._folder.reserve_nearby()
+        folder = self._folder
         with folder.locked():
             if not self.in_place:
                 folder.require_unused()  # Again: another process may have taken it in the meantime.

@@ -4,13 +4,15 @@ import hashlib
 import logging
 from dataclasses import replace
 from functools import partial
+from typing import TypeAlias
 
 import numpy as np
 
 from cycletrain.config.settings import Settings
+from cycletrain.data.scenes import Scenes
 from cycletrain.data.source import Images, Source
 from cycletrain.data.survey import Survey
-from cycletrain.errors import Refusal
+from cycletrain.errors import Refusal, printable
 from cycletrain.evaluation.protocol import size_problems
 from cycletrain.images.arrays import crop_to_multiple
 from cycletrain.images.similarity import SSIM_WINDOW
@@ -19,18 +21,93 @@ logger = logging.getLogger(__name__)
 
 _MOST_HELD_OUT = 5
 _FEW, _MANY = 10, 100
+_LARGEST_SCENE = 1000
+
+Split: TypeAlias = tuple[list[Source], list[Source], list[Source]]
+"""The images and the extra images that are left to train on, and those that are held out."""
 
 
 def hold_out(
     images: list[Source], extra: list[Source], settings: Settings, facts: Survey, *, precious: bool
-) -> tuple[list[Source], list[Source], list[Source]]:
-    """What is left to train on of `images` and `extra`, and what is held out. A copy goes the same way."""
+) -> Split:
+    """A held-out image takes the other images of its scene out of training. The seed has no say."""
+    if settings.data.rules < 3:
+        return _hold_out_files(images, extra, settings, facts, precious)
+    scenes = Scenes([*images, *extra], facts)
+    distinct = _first_distinct(images, scenes, _FEW if precious else 2)
+    if len(distinct) < (_FEW if precious else 2):
+        # Parts of images are held out, and any other version would have the whole.
+        # An exact copy among the extra images is cut like its original.
+        versions = set[Source]().union(*map(scenes.sharing_pixels_with, distinct)) - set(distinct)
+        versions -= {image for image in extra for whole in distinct if _is_copy(image, whole, settings.scale)}
+        return _hold_out(*_leave_out(images, extra, versions), settings, precious)
+
+    held, gone = list[Source](), set[Source]()
+    for image in _choose(images, settings):
+        scene = _scene_of(image, images, scenes)
+        # Scenes are added until a tenth of the images have gone, and never the last one.
+        if (
+            image not in gone
+            and len(gone & set(images)) < max(len(images) // 10, 1)
+            and set(images) - gone - scene
+        ):
+            held.append(image)
+            gone |= scene
+    if not held:  # What it chose overlaps all others, but the first two distinct images do not overlap.
+        held, gone = distinct[:1], {distinct[0], *scenes.sharing_pixels_with(distinct[0])}
+    images, extra = _leave_out([image for image in images if image not in held], extra, gone)
+    return images, extra, held
+
+
+def without_scenes_of(
+    validation: list[Source], images: list[Source], extra: list[Source], facts: Survey
+) -> tuple[list[Source], list[Source]]:
+    """What is left to train on beside the user's own validation images. If that is nothing, all stay."""
+    scenes = Scenes([*images, *extra, *validation], facts)
+    whole = set[Source]().union(*(_scene_of(image, images, scenes) for image in validation))
+    for gone in (whole, set[Source]().union(*map(scenes.sharing_pixels_with, validation))):
+        if set(images) - gone:
+            return _leave_out(images, extra, gone)
+    return images, extra
+
+
+def _scene_of(image: Source, images: list[Source], scenes: Scenes) -> set[Source]:
+    """Where a scene is most of the set, as when all are cut from one photo, only what overlaps the image."""
+    most, overlapping = len(images) // 2, {image, *scenes.sharing_pixels_with(image)}
+    for scene in (scenes.scene_of(image, min(most + _FEW, _LARGEST_SCENE)), scenes.cut_with(image)):
+        if scene and len(scene.intersection(images)) <= most:
+            return scene | overlapping
+    return overlapping
+
+
+def _first_distinct(images: list[Source], scenes: Scenes, most: int) -> list[Source]:
+    """Up to `most` that share no pixels with each other, the largest first in line."""
+    found, taken = set[Source](), set[Source]()
+    for image in sorted(images, key=lambda image: -image.size[0] * image.size[1]):
+        if len(found) < most and image not in taken:
+            found.add(image)
+            taken |= scenes.sharing_pixels_with(image)
+    return [image for image in images if image in found]
+
+
+def _leave_out(
+    images: list[Source], extra: list[Source], gone: set[Source]
+) -> tuple[list[Source], list[Source]]:
+    if names := [printable(image.name) for image in (*images, *extra) if image in gone]:
+        listed = ", ".join(names[:_MOST_HELD_OUT]) + ", ..." * (len(names) > _MOST_HELD_OUT)
+        logger.info("Left out of training, because they show a validation scene (%d): %s", len(names), listed)
+    return [image for image in images if image not in gone], [image for image in extra if image not in gone]
+
+
+def _hold_out_files(
+    images: list[Source], extra: list[Source], settings: Settings, facts: Survey, precious: bool
+) -> Split:
+    """As stored runs with `data.rules` below 3 did, which know only exact copies."""
 
     def identity(image: Source) -> object:
         return facts[image.files[0]].digest if image.files and settings.data.rules > 1 else image
 
     distinct = list({identity(image): image for image in images}.values())
-    # Parts of images are held out only where they are few, and a copy would have the whole.
     few = len(distinct) == 1 or (precious and len(distinct) < _FEW)
     kept, extra, held = _hold_out(distinct if few else images, extra, settings, precious)
     copies = set() if few else set(map(identity, held))
@@ -38,14 +115,9 @@ def hold_out(
     return (others, extra, held) if others else _hold_out(distinct, extra, settings, precious)
 
 
-def _hold_out(
-    images: list[Source], extra: list[Source], settings: Settings, precious: bool
-) -> tuple[list[Source], list[Source], list[Source]]:
-    """A tenth, up to five. The seed has no say, so that runs can be compared."""
-    scale, share = settings.scale, settings.data.val_share
-    candidates = [each for each in images if min(each.size) >= SSIM_WINDOW + 2 * scale]
-    if not candidates:
-        raise Refusal(f"{size_problems(images, scale)[0]} No image is large enough; set data.val_hr.")
+def _hold_out(images: list[Source], extra: list[Source], settings: Settings, precious: bool) -> Split:
+    """Of images that are all distinct."""
+    scale, share, candidates = settings.scale, settings.data.val_share, _scorable(images, settings.scale)
     if len(images) == 1 or (precious and len(images) < _FEW):
         if strips := {each: parts for each in candidates if (parts := _split(each, settings))}:
             logger.info("With so few images, the last %.0f%% of each is held out.", 100 * share)
@@ -55,17 +127,26 @@ def _hold_out(
         if len(images) == 1 or not share:
             logger.warning("With so few images, none is held out: the scores are of the training images.")
             return images, extra, candidates
-    held = [candidates[place] for place in held_out_places(len(images), len(candidates))]
-    if len(images) >= _MANY and settings.data.rules > 1:
-        # By a hash of the name, so that adding an image changes one of them at most, and seldom.
-        drawn = set(
-            sorted(candidates, key=lambda each: hashlib.sha256(ascii(each.name).encode()).digest())[
-                : len(held)
-            ]
-        )
-        held = [each for each in candidates if each in drawn]
+    held = _choose(images, settings)
     extra = _without(extra, dict.fromkeys(held), scale) if share else extra
     return [each for each in images if each not in held], extra, held
+
+
+def _scorable(images: list[Source], scale: int) -> list[Source]:
+    if candidates := [image for image in images if min(image.size) >= SSIM_WINDOW + 2 * scale]:
+        return candidates
+    raise Refusal(f"{size_problems(images, scale)[0]} No image is large enough; set data.val_hr.")
+
+
+def _choose(images: list[Source], settings: Settings) -> list[Source]:
+    """A tenth, up to five."""
+    candidates = _scorable(images, settings.scale)
+    places = held_out_places(len(images), len(candidates))
+    if len(images) < _MANY or settings.data.rules < 2:
+        return [candidates[place] for place in places]
+    # By a hash of the name, so that adding an image changes one of them at most, and seldom.
+    drawn = sorted(candidates, key=lambda image: hashlib.sha256(ascii(image.name).encode()).digest())
+    return [image for image in candidates if image in drawn[: len(places)]]
 
 
 def held_out_places(images: int, candidates: int) -> list[int]:
@@ -98,15 +179,17 @@ def _without(extra: list[Source], left: dict[Source, Source | None], scale: int)
     """An extra image may be a copy of one that is held out. It is then cut to what is left of that."""
 
     def remainder(image: Source) -> Source | None:
-        size = tuple(side - side % scale for side in image.size)
         for whole, part in left.items():
-            if size == whole.size and np.array_equal(
-                crop_to_multiple(image.load()[0], scale), whole.load()[0]
-            ):
+            if _is_copy(image, whole, scale):
                 return part and replace(image, size=part.size, load=partial(_hr_alone, part))
         return image
 
     return [each for each in map(remainder, extra) if each]
+
+
+def _is_copy(extra: Source, image: Source, scale: int) -> bool:
+    size = tuple(side - side % scale for side in extra.size)
+    return size == image.size and np.array_equal(crop_to_multiple(extra.load()[0], scale), image.load()[0])
 
 
 def _hr_alone(image: Source) -> Images:

@@ -8,14 +8,14 @@ from pathlib import Path
 
 from cycletrain.config.settings import Settings, as_list
 from cycletrain.data import checks, demo
-from cycletrain.data.folders import find_images
+from cycletrain.data.folders import find_images, unused_lr
 from cycletrain.data.locations import Side
 from cycletrain.data.source import Source, decoded
 from cycletrain.data.survey import Survey, default_cache_dir, survey
 from cycletrain.errors import Refusal, refuse_all
 from cycletrain.evaluation.protocol import size_problems
 from cycletrain.images.arrays import ImagePair
-from cycletrain.training.build.held_out import hold_out
+from cycletrain.training.build.held_out import hold_out, without_scenes_of
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ def read_sources(settings: Settings, kind: str) -> Sources:
     """`kind` is the recipe's `data_kind`."""
     refuse_all("The config", _conflicts(settings, kind))
     data, scale = settings.data, settings.scale
-    problems: list[str] = []
+    problems = _unused_lr(settings)
 
     partners, unrelated = (None, data.lr) if kind in UNRELATED else (data.lr, None)
     hr = _find(settings, data.hr, partners, scale, problems)
@@ -57,8 +57,6 @@ def read_sources(settings: Settings, kind: str) -> Sources:
         _large_enough(hr, scale, settings, "image")  # It refuses, before anything is decoded.
     groups = [hr, extra_hr, unpaired_lr]
     facts = _checked(settings, [*groups, validation], problems)
-    if partners:
-        _require_related(settings, hr, facts)
 
     zooms = 1 if data.zooms == "auto" else sum(factor**2 for factor in data.zooms)
     too_large = (
@@ -83,17 +81,21 @@ def read_sources(settings: Settings, kind: str) -> Sources:
         return Sources(hr, extra_hr, unpaired_lr, validation, partners is not None, too_large)
     if not validation and not data.val_dataset:
         hr, extra_hr, validation = hold_out(hr, extra_hr, settings, facts, precious=kind == "few_pairs")
+    elif data.rules > 2:
+        hr, extra_hr = without_scenes_of(validation, hr, extra_hr, facts)
     # Where images are few, one part of a file is trained on and another held out.
     split = set() if data.val_hr else {each.files for each in hr}
     whole = [each for each in validation if each.files not in split]
-    checks.warn(checks.leak_warnings(checks.leaks(hr + extra_hr, whole, facts)))
+    checks.warn(
+        checks.leak_warnings(checks.leaks(hr + extra_hr, whole, facts), "so their scores are too good")
+    )
     real_validation = bool(data.val_dataset or (data.val_lr if data.val_hr else partners))
     return Sources(hr, extra_hr, unpaired_lr, validation, real_validation, too_large)
 
 
 def read_validation(settings: Settings) -> list[Source]:
     """For a run that trains on no files."""
-    problems: list[str] = []
+    problems = _unused_lr(settings)
     sources = _find(settings, settings.data.val_hr, settings.data.val_lr, settings.scale, problems)
     _checked(settings, [sources], problems + size_problems(sources, settings.scale))
     return sources
@@ -120,25 +122,43 @@ def _find(
     ]
 
 
+def _unused_lr(settings: Settings) -> list[str]:
+    data = settings.data
+    named = [
+        *((place, data.lr, "data.lr=") for place in as_list(data.hr)),
+        (data.val_hr, data.val_lr, "data.val_lr="),
+    ]
+    checked = [(Path(place), lr, key) for place, lr, key in named if place and data.rules > 2]
+    return [problem for names in checked for problem in unused_lr(*names)]
+
+
 def _checked(settings: Settings, groups: list[list[Source]], problems: list[str]) -> Survey:
+    """Decode every file, refuse what is wrong, and take pairs of different scenes out of the groups."""
     facts = survey(chain(*groups), problems, cache_dir(settings))
+    if settings.data.rules > 2:
+        problems += [problem for group in groups for problem in checks.wrong_encodings(group, facts)]
     refuse_all("The data", list(dict.fromkeys(problems)))
+    for group in groups:
+        _leave_out_unrelated(settings, group, facts)
     checks.warn(checks.doubts(groups, facts))
     return facts
 
 
-def _require_related(settings: Settings, pairs: list[Source], facts: Survey) -> None:
-    """Where whole folders of a list do not match, the list is in another order."""
-    if settings.data.rules < 2 or settings.scale == 1 or len(as_list(settings.data.lr)) < 2:
-        return
-    wrong = Counter(each.origin for each in checks.mismatches(pairs, facts))
-    for origin, count in Counter(each.origin for each in pairs).items():
-        if count > 1 and wrong[origin] >= _SHARE_UNRELATED * count:
+def _leave_out_unrelated(settings: Settings, pairs: list[Source], facts: Survey) -> None:
+    """Where most of a folder does not match, it is the wrong folder, or a list is in another order."""
+    unrelated = checks.unrelated_pairs(pairs, facts) if settings.data.rules > 2 else []
+    wrong = Counter(pair.origin for pair in unrelated)
+    for origin, count in Counter(pair.origin for pair in pairs).items():
+        if wrong[origin] >= _SHARE_UNRELATED * count:
             hr, lr = origin.split("\0")
             raise Refusal(
-                f"{wrong[origin]} of the {count} pairs of {hr} and {lr} show different scenes. data.lr must "
-                "name its folders in the same order as data.hr."
+                f"{wrong[origin]} of the {count} pairs of {hr} and {lr} do not match, and seem to show "
+                "different scenes. Check the names, and that lists of folders are in the same order. For LR "
+                "that is unrelated to HR, use recipe=unpaired."
             )
+    if unrelated:
+        checks.warn([checks.describe_mismatches(unrelated, len(pairs), "They are left out. ")])
+        pairs[:] = [pair for pair in pairs if pair not in unrelated]
 
 
 def pixel_count(sources: list[Source]) -> int:

@@ -7,6 +7,7 @@ from typing import Any
 
 from cycletrain.config.compose import Request
 from cycletrain.config.keys import Config, copy_key, differences, is_under, leaves
+from cycletrain.config.references import tie_to_run_dir
 from cycletrain.config.settings import OWN_KEYS, Settings, check_settings
 from cycletrain.config.targets import require_trust
 from cycletrain.errors import Refusal, refuse_all
@@ -22,6 +23,8 @@ _MAY_CHANGE_ON_RESUME = (
     *("wandb", "run_dir", "resume", "trust", "metrics", "perceptual", "callbacks", "loggers"),
     *("fast", "compile", "gradients_every", "data.memory_gb", "data.cache_dir", "patience", "max_time"),
 )
+# A job that an earlier release began goes on with the values that it has.
+_DEFAULTS_THAT_HAVE_CHANGED = ("data.rules", "max_norm")
 
 
 @dataclass(frozen=True)
@@ -47,14 +50,19 @@ def find_start(request: Request) -> Start:
     return Start(settings) if settings.init_from is None else _fine_tune(request, settings)
 
 
-def continue_in(folder: RunFolder, start: Start) -> Start:
+def continue_in(folder: RunFolder, request: Request, start: Start) -> Start:
     """A sweep's job that has begun already. Its config is the user's own again, so it needs no trust."""
     checkpoint, is_last = read_latest(folder)
-    settings = start.settings.model_copy(update={"run_dir": str(folder.path), "resume": str(folder.path)})
+    saved = folder.read_config()
+    config = start.settings.stored() | {"run_dir": str(folder.path), "resume": str(folder.path)}
+    for key in _DEFAULTS_THAT_HAVE_CHANGED:
+        if not request.chose(key):
+            copy_key(key, saved, config)
+    settings = check_settings(config)
     again = Start(
         settings, {} if checkpoint else start.inherited, checkpoint, bool(checkpoint and not is_last)
     )
-    _refuse_changes(again, folder.read_config())
+    _refuse_changes(again, saved)
     return again
 
 
@@ -77,7 +85,7 @@ def _fine_tune(request: Request, settings: Settings) -> Start:
             inherited[name] = copy.deepcopy(saved.node)
             for key in request.chosen:
                 if is_under(key, [name]):
-                    copy_key(key, settings.model_dump(), inherited)
+                    copy_key(key, settings.stored(), inherited)
     return Start(check_settings(request.resolved(inherited)), weights)
 
 
@@ -94,7 +102,7 @@ def _resume(request: Request, folder: RunFolder) -> Start:
     """The saved config, with what the user chose now on top of it."""
     if folder.path.is_file():
         raise Refusal(f"resume takes a run folder, not a file. Did you mean resume={folder.path.parent}?")
-    saved = folder.read_config()
+    saved = tie_to_run_dir(folder.read_config())
     if request.chose("init_from") and saved.get("init_from") is None:
         raise Refusal("resume continues a run and init_from starts a new one. Give one of them.")
     if request.value("trust") is not True:
@@ -124,15 +132,16 @@ def _resume(request: Request, folder: RunFolder) -> Start:
 
 
 def _refuse_changes(start: Start, trained: Config) -> None:
-    now = start.settings.model_dump()
+    now = start.settings.stored()
     # A key that is newer than the run takes its default, which is how that run behaved.
-    trained = check_settings(trained).model_dump()
-    was, asked = leaves(trained), leaves(now)
+    trained = check_settings(trained, resolve=False).stored()
+    was, asked, values = leaves(trained), leaves(now), leaves(start.settings.model_dump())
     problems = [
         f"{key} cannot change on resume: the run has {was.get(key)!r}, not {asked.get(key)!r}. "
         "To change it, start a new run with init_from."
         for key in differences(trained, now)
-        if not is_under(key, _MAY_CHANGE_ON_RESUME)
+        # An older run has stored the value of what is now a reference.
+        if not is_under(key, _MAY_CHANGE_ON_RESUME) and was.get(key, ...) != values.get(key, ...)
     ]
     if start.settings.steps < start.step:
         problems.append(f"steps is {start.settings.steps}, but the run has already made {start.step}.")

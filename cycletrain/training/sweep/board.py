@@ -8,6 +8,7 @@ from pathlib import Path
 
 from cycletrain.config.monitor import Monitor
 from cycletrain.runs.jobs import JobRecord, read_jobs
+from cycletrain.runs.yardstick import like_with_like
 
 _SECONDS_BETWEEN_LOOKS = 1.0
 
@@ -51,11 +52,23 @@ class Board:
             thread.join()
             self.announce()
 
-    def announce_the_best(self) -> bool:
-        """Whether there is one."""
-        scored = [job for job in self.jobs() if job.value is not None]
+    def announce_the_best(self, jobs: list[JobRecord]) -> bool:
+        """Of each set of jobs whose scores compare. It returns whether any job has a score."""
+        scored = [job for job in jobs if job.value is not None]
+        yardsticks = {job.folder: job.yardstick(self._folder) for job in scored}
         for name, mode in dict.fromkeys((job.monitor, job.mode) for job in scored):
-            alike = [job for job in scored if (job.monitor, job.mode) == (name, mode)]
-            best = min(alike, key=lambda job: Monitor(name, mode).loss(job.value))
-            print(f"Best by {name}: {best.value:.6g}. {best.title}, in {self._folder / best.folder}")
+            judged = [job for job in scored if (job.monitor, job.mode) == (name, mode)]
+            sets = like_with_like(judged, lambda job: yardsticks[job.folder])
+            if len(sets) > 1:
+                print(
+                    f"These jobs were validated on different images, in {len(sets)} sets that do not compare."
+                )
+            for alike in sets:
+                best = min(alike, key=lambda job: Monitor(name, mode).loss(job.value))
+                among = f", among jobs {', '.join(str(job.number) for job in alike)}" * (len(sets) > 1)
+                where = self._folder / best.folder
+                if len(alike) > 1 or len(sets) == 1:
+                    print(f"Best by {name}{among}: {best.value:.6g}. {best.title}, in {where}")
+                else:
+                    print(f"{best.title} has no other to be ranked with.")
         return bool(scored)

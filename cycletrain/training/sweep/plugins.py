@@ -2,6 +2,7 @@
 
 import os
 import zlib
+from contextlib import suppress
 from enum import Enum
 from pathlib import Path
 
@@ -10,6 +11,12 @@ from omegaconf import DictConfig
 from cycletrain.config.monitor import DEFAULT_MONITOR, DIRECTIONS
 from cycletrain.config.overrides import key_of
 from cycletrain.errors import Refusal, nearest
+from cycletrain.files import replacing
+from cycletrain.runs.folder import RunFolder
+from cycletrain.runs.jobs import JOBS, read_jobs
+
+LOCAL_LAUNCHERS = ("JoblibLauncher", "LocalLauncher")
+_SEED = "seed"
 
 
 def class_of(plugin: DictConfig) -> str:
@@ -42,7 +49,26 @@ def steer_optuna(config: DictConfig, swept: list[str], folder: Path) -> None:
         sweeper.max_failure_rate = 1.0
     # Launched again, it then proposes the same trials, and finds their results waiting.
     if sweeper.sampler.get("seed", 0) is None:
-        sweeper.sampler.seed = zlib.crc32(os.fsencode(folder))
+        sweeper.sampler.seed = _seed_of(folder)
+
+
+def keep_seed(config: DictConfig, folder: Path) -> None:
+    """So that the study proposes the same trials wherever its folder is moved."""
+    if isinstance(seed := config.hydra.sweeper.sampler.get("seed"), int):
+        RunFolder(folder / JOBS).make()
+        with replacing(folder / JOBS / _SEED) as file:
+            file.write(b"%d\n" % seed)
+
+
+def _seed_of(folder: Path) -> int:
+    with suppress(OSError, ValueError):
+        return int((folder / JOBS / _SEED).read_bytes())
+    # It comes from the path at which the study began, which an older study's first trial has stored.
+    for job in read_jobs(folder):
+        with suppress(Refusal, KeyError):
+            first = Path(RunFolder(folder / job.folder).read_config()["run_dir"])
+            return zlib.crc32(os.fsencode(first.parents[len(Path(job.folder).parts) - 1]))
+    return zlib.crc32(os.fsencode(folder))
 
 
 def is_end_of_grid(error: Exception) -> bool:
@@ -50,10 +76,18 @@ def is_end_of_grid(error: Exception) -> bool:
     return isinstance(error, RuntimeError) and "`Study.stop`" in str(error)
 
 
+def fit_joblib(launcher: DictConfig, jobs_at_once: int) -> int:
+    """The number of its workers, of which 1 means none. One that never gets a job would die at a signal."""
+    from joblib import effective_n_jobs  # type: ignore[import-untyped]
+
+    launcher.n_jobs = min(effective_n_jobs(launcher.n_jobs), max(jobs_at_once, 2))
+    return launcher.n_jobs
+
+
 def threads_for_each(launcher: DictConfig, jobs_at_once: int) -> int | None:
     """None where the jobs do not share this machine, or the user has chosen."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    if "OMP_NUM_THREADS" in os.environ or class_of(launcher) not in ("JoblibLauncher", "LocalLauncher"):
+    if "OMP_NUM_THREADS" in os.environ or class_of(launcher) not in LOCAL_LAUNCHERS:
         return None
     workers = launcher.get("n_jobs", jobs_at_once)
     return max(cores // max(min(jobs_at_once, workers if workers > 0 else cores + 1 + workers), 1), 1)

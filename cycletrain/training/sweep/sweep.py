@@ -1,6 +1,7 @@
 """A whole sweep: taking its folder, launching its jobs, and summing up."""
 
 import logging
+import os
 import secrets
 from contextlib import nullcontext
 from pathlib import Path
@@ -18,7 +19,16 @@ from cycletrain.errors import Refusal, cause_of, refuse_all
 from cycletrain.runs.folder import RunFolder
 from cycletrain.runs.jobs import JOBS, JobRecord, read_jobs
 from cycletrain.training.sweep.board import Board
-from cycletrain.training.sweep.plugins import class_of, is_end_of_grid, steer_optuna, threads_for_each
+from cycletrain.training.sweep.plugins import (
+    LOCAL_LAUNCHERS,
+    class_of,
+    fit_joblib,
+    is_end_of_grid,
+    keep_seed,
+    steer_optuna,
+    threads_for_each,
+)
+from cycletrain.training.sweep.stopping import StopFile
 from cycletrain.training.sweep.task import JobFailed, Task, defining_words
 
 if TYPE_CHECKING:
@@ -40,7 +50,8 @@ def run_sweep(app: Hydra, config: DictConfig, cluster: "Cluster | None") -> int:
     at_once = sweeper.get("n_jobs") or sweeper.get("max_batch_size") or len(planned) or 1
 
     folder = _take_folder(config)
-    if class_of(sweeper) == "OptunaSweeper":
+    is_study = class_of(sweeper) == "OptunaSweeper"
+    if is_study:
         steer_optuna(config, swept, folder.path)
     _require_the_same_sweep(folder, overrides, swept, planned)
     launch = secrets.token_hex(4)
@@ -49,17 +60,27 @@ def run_sweep(app: Hydra, config: DictConfig, cluster: "Cluster | None") -> int:
         threads_for_each(launcher, min(at_once, len(planned) or at_once)),
     )
     quiet = class_of(launcher) == "JoblibLauncher"
+    if quiet:
+        here = fit_joblib(launcher, at_once) == 1
+    # Jobs in a cluster's queue are meant to outlive the command.
+    nearby = not here and class_of(launcher) in LOCAL_LAUNCHERS
     # Hydra's own sweeper ends with the first batch in which a job has raised.
     raising = not sweeper.get("max_batch_size")
     task = Task(folder.path, swept, launch, adaptive, threads, quiet, cluster, board.announce, raising)
+    task.workers_of, stop = os.getpid() if quiet else None, StopFile(folder.path, launch)
     with folder.locked():
+        if is_study:
+            keep_seed(config, folder.path)
         for job in read_jobs(folder.path):
             if not _has_begun(folder, job):
                 job.path(folder.path).unlink()
         logger.info("Sweeping into %s. If it is cut off, launch it again with that run_dir.", folder.path)
         try:
-            with nullcontext() if here else board.watching():
+            with nullcontext() if here else board.watching(), stop.on_a_signal() if nearby else nullcontext():
                 start(app, config, task, sweep=True)
+        except SystemExit:
+            logger.info("The sweep has stopped. To continue, launch it again with run_dir=%s.", folder.path)
+            raise
         except HydraException:
             raise
         except Exception as error:
@@ -67,7 +88,8 @@ def run_sweep(app: Hydra, config: DictConfig, cluster: "Cluster | None") -> int:
                 adaptive = False  # The search has not got over its failures.
             elif not is_end_of_grid(error):
                 raise Refusal(f"The sweep was cut off by {cause_of(error)}") from error
-        return _sum_up(board, adaptive)
+        # A search that is launched again may propose other trials, and the earlier ones still count.
+        return _sum_up(board, read_jobs(folder.path) if is_study else board.jobs(), adaptive)
 
 
 def _overrides(app: Hydra, config: DictConfig) -> list[Override]:
@@ -121,9 +143,9 @@ def _all_failed(jobs: list[JobRecord]) -> bool:
     return bool(jobs) and all(job.failed for job in jobs)
 
 
-def _sum_up(board: Board, searching: bool) -> int:
+def _sum_up(board: Board, candidates: list[JobRecord], searching: bool) -> int:
     """A search is expected to lose some trials."""
-    has_a_best, failed = board.announce_the_best(), [job for job in board.jobs() if job.failed]
+    has_a_best, failed = board.announce_the_best(candidates), [job for job in board.jobs() if job.failed]
     if failed and searching and has_a_best:
         logger.warning("These trials failed: %s.", ", ".join(str(job.number) for job in failed))
         return 0

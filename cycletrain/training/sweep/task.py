@@ -4,6 +4,7 @@ import hashlib
 import logging
 import multiprocessing
 import os
+import signal
 import traceback
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -21,8 +22,11 @@ from cycletrain.config.overrides import key_of
 from cycletrain.errors import Refusal
 from cycletrain.runs.folder import RunFolder
 from cycletrain.runs.jobs import JobRecord, read_jobs
+from cycletrain.runs.yardstick import Yardstick
 from cycletrain.training.libraries import load_the_libraries
 from cycletrain.training.messages import show_messages
+from cycletrain.training.sweep.stopping import StopFile
+from cycletrain.training.watch.interruption import SIGNALS
 
 if TYPE_CHECKING:
     from cycletrain.distributed.cluster import Cluster
@@ -56,6 +60,8 @@ class Task:
     cluster: "Cluster | None"
     announce: Callable[[], None] | None
     raising: bool = True
+    workers_of: int | None = None
+    """The sweep's process, if the jobs run in its children."""
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"announce": None}
@@ -63,6 +69,10 @@ class Task:
     def __call__(self, config: DictConfig) -> float | None:
         hydra = HydraConfig.get()
         overrides = list(map(str, OmegaConf.to_container(hydra.overrides.task) or ()))
+        if number := self._stop_signal():
+            with suppress(OSError):
+                Path(hydra.runtime.output_dir).rmdir()
+            raise SystemExit(128 + number)
         job = self._record_of(hydra.job.num, overrides, Path(hydra.runtime.output_dir))
         try:
             self._run(job, Request.of_job(config, hydra))
@@ -79,6 +89,27 @@ class Task:
         if job.failed and self.raising:
             raise JobFailed(job.said)  # Afresh: Hydra keeps it, and the first one's frames hold memory.
         return job.value
+
+    def _stop_signal(self) -> int:
+        """A worker whose sweep has been killed outright stops too."""
+        is_orphan = self.announce is None and self.workers_of not in (None, os.getppid())
+        return signal.SIGTERM if is_orphan else StopFile(self.folder, self.launch).signal()
+
+    def _require_comparable(self, yardstick: Yardstick) -> None:
+        """Before a trial, and again after it, because the first trials may run at once."""
+        if yardstick.made_lr:
+            raise Refusal(
+                "A search needs scores that compare, but this run validates on LR that it makes itself. "
+                "Set data.val_hr and data.val_lr."
+            )
+        for job in read_jobs(self.folder):
+            is_there = job.value is not None and RunFolder(self.folder / job.folder).summary.exists()
+            if is_there and not yardstick.is_like(job.yardstick(self.folder)):
+                raise Refusal(
+                    f"It is validated on other images than trial {job.number}, or on other LR for them, so "
+                    "the search cannot compare their scores. Search no key that changes those, or, if the "
+                    "data has changed, choose another run_dir."
+                )
 
     def _record_of(self, number: int, overrides: list[str], folder: Path) -> JobRecord:
         words = defining_words(overrides, self.swept)
@@ -97,7 +128,7 @@ class Task:
         if job.state in ("finished", "skipped") and job.digest == _digest(request, folder):
             job.state = "skipped"
             return
-        job.state = "started"
+        job.state, job.value = "started", None
         job.write(self.folder)
         self._set_up_the_process()
         from cycletrain.training.build.destination import Member
@@ -111,6 +142,8 @@ class Task:
             name,
             folder.path.name if self.adaptive else str(job.number),
             "wandb.name" in self.swept,
+            self._stop_signal,
+            self._require_comparable if self.adaptive else None,
         )
         result = run_job(request, member, self.cluster)
         settings = result.settings
@@ -123,11 +156,16 @@ class Task:
             raise Refusal(f"It has diverged: {settings.monitor} is not finite.")
         if job.value is None and self.adaptive:
             raise Refusal(f"The sweeper needs {settings.monitor}, which this run does not log.")
+        if self.adaptive:
+            self._require_comparable(job.yardstick(self.folder))
         job.state, job.digest = "finished", _digest(request, folder)
 
     def _set_up_the_process(self) -> None:
         if self.announce is None:
             show_messages(logging.WARNING if self.quiet else logging.INFO)
+            # A signal to the whole group must not kill an idle worker, or joblib would kill the rest unsaved.
+            for number in SIGNALS if self.workers_of else ():
+                signal.signal(number, lambda *_: None)
             if self.quiet:
                 os.environ["TQDM_DISABLE"] = "1"
             # joblib leaves a method of its own, which a job's further ranks would not know.

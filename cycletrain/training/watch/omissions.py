@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Mapping
 
-from cycletrain.config.defaults import default_config
 from cycletrain.config.settings import Settings
 from cycletrain.engine.tally import Count
 from cycletrain.recipes.base.recipe import USERS, Recipe
@@ -23,7 +22,7 @@ class OmissionWatch:
         self._said: set[str] = set()
 
     def see_row(self, counts: Mapping[str, Count]) -> None:
-        recipe, accumulate, limit = self._recipe, self._settings.accumulate, self._settings.max_norm
+        recipe, accumulate = self._recipe, self._settings.accumulate
         norms = {
             name: counts[key].mean for name in recipe.comparisons if (key := f"{name}/grad_norm") in counts
         }
@@ -33,12 +32,6 @@ class OmissionWatch:
         if accumulate > 1 and recipe.updater.used and not recipe.updater.in_parts:
             self._say(
                 f"accumulate={accumulate} has no effect: the step does not loop over self.parts(batch)."
-            )
-        is_clipped = limit and any(norm > limit for norm in norms.values())
-        if recipe.updater.by_hand and is_clipped and limit == default_config()["max_norm"]:
-            self._say(
-                f"The default max_norm={limit} clips this loop's gradients, after any clipping of its own. "
-                "Set max_norm=null to train as Lightning would."
             )
 
     def before_validation(self, step: int) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import Logger
 
+from cycletrain.config.references import interpolations
 from cycletrain.config.settings import Settings, seconds_of
 from cycletrain.engine.meter import PREFIX as GRADIENTS
 from cycletrain.files import replacing
@@ -49,6 +50,8 @@ class Recorder:
         self._job, self._recipe, self._hardware, self.loggers = job, job.recipe, job.hardware, loggers
         self.settings, self._validator, self._tracker, self._record = settings, validator, tracker, record
         self._folder = RunFolder(Path(settings.run_dir))
+        # The copy that Lightning gives to loggers. It has no public setter.
+        self._hide_variables(vars(job.recipe).get("_hparams_initial", {}))
         kept = job.start.step if job.start.checkpoint else -1
         self._metrics = MetricsFile(self._folder.metrics, kept)
         self._errors = MetricsFile(self._folder.gradient_errors, kept) if settings.bug else None
@@ -69,7 +72,7 @@ class Recorder:
         self._skips = SkipWatch(self._recipe, stepper.terms_with_broken_gradients, step, steps)
         self._critic = CriticWatch(step)
         for each in self.loggers:
-            each.log_hyperparams(self.settings.model_dump())
+            each.log_hyperparams(self.settings.stored())
         self._progress = ProgressBar(step, steps)
         self._stopwatch.start(steps - step)
 
@@ -177,6 +180,7 @@ class Recorder:
     def sign(self, checkpoint: dict[str, Any]) -> None:
         timing = {"timed_steps": self._stopwatch.steps, "timed_seconds": self._stopwatch.seconds}
         checkpoint[RECORD_KEY] = {**self._record, **timing}
+        self._hide_variables(checkpoint.get("hyper_parameters", {}))
         checkpoint["tally"] = self._recipe.tally.state_dict()
 
     def publish(self, step: int, validation: Validation | None = None) -> None:
@@ -197,6 +201,12 @@ class Recorder:
     def close(self) -> None:
         if self._progress is not None:
             self._progress.close()
+
+    def _hide_variables(self, hyperparameters: dict[str, Any]) -> None:
+        """A recipe that calls `save_hyperparameters` has kept the values of its arguments' references."""
+        arguments = self._record["config"]["recipe"]
+        for name in {place[0] for place, _ in interpolations(arguments)} & hyperparameters.keys():
+            hyperparameters[name] = arguments[name]
 
     def _facts(self, step: int) -> dict[str, object]:
         return {

@@ -27,7 +27,7 @@ def write_results(
 ) -> None:
     folder.make()
     for name, network in recipe.results().items():
-        node, state = settings.network(name) or {}, network.state_dict()
+        node, state = settings.stored_network(name), network.state_dict()
         SavedNetwork(
             folder.weights(name), name, node, settings.scale, settings.color, state, settings.bug
         ).write()
@@ -53,7 +53,8 @@ def keep_initial_generator(folder: RunFolder, recipe: Recipe, start: Start) -> N
     if setup and setup.optimization and "generator" in {*start.inherited, *settings.weights}:
         initial.make()
         path, state = initial.weights("generator"), setup.network.state_dict()
-        SavedNetwork(path, "generator", settings.generator, settings.scale, settings.color, state).write()
+        node = settings.stored_network("generator")
+        SavedNetwork(path, "generator", node, settings.scale, settings.color, state).write()
 
 
 def describe_scores(scores: Mapping[str, float], monitor: str, made_lr: bool) -> str:

@@ -83,7 +83,7 @@ class Tracker:
                 tags=record.tags or None,
                 dir=record.dir or self._folder.path,
                 resume="allow" if mode == "online" else None,
-                config=self._settings.model_dump() | {"precision": precision, "choices": record.choices},
+                config=self._settings.stored() | {"precision": precision, "choices": record.choices},
                 mode=mode,
                 # A caller's own run stays open, and stays the one that `wandb.log` writes to.
                 reinit="default" if wandb.run is None else "create_new",
@@ -128,7 +128,7 @@ class Tracker:
         with self._tolerating("log"):
             # The step is also given under the name that Lightning's users plot against.
             row: dict[str, object] = {"trainer/global_step": step, **values}
-            if validation:
+            if validation and self._settings.logs_images:
                 samples = validation.samples.items()
                 row["val/samples"] = [
                     wandb.Image(sample_strip(crops), caption=name) for name, crops in samples

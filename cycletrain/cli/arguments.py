@@ -1,4 +1,4 @@
-"""The arguments of every command that takes a model."""
+"""The arguments that several commands share."""
 
 import argparse
 
@@ -28,3 +28,10 @@ def add_blend(parser: argparse.ArgumentParser) -> None:
 def add_files(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("input", metavar="INPUT", help="an image, or a folder with its subfolders")
     parser.add_argument("output", metavar="OUTPUT", help="a file, or a folder for PNGs of the same stems")
+    add_overwrite(parser)
+
+
+def add_overwrite(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--overwrite", action="store_true", help="also replace files that cycletrain did not write"
+    )
