@@ -1,4 +1,4 @@
-"""What runs cost apart from their steps: large folders, long runs, large pictures and measuring gradients.
+"""What runs cost apart from their steps: large folders, long runs, large pictures, measuring and guarding.
 
 Memory is the process's own, without mapped files, which the system can take back. It needs Linux.
 """
@@ -26,6 +26,7 @@ from PIL import Image
 
 from cycletrain.cli.main import main as cycletrain
 from cycletrain.data.patches import PatchSampler
+from cycletrain.engine.fast.guard import Guard
 from cycletrain.training.step.stepper import Stepper
 
 FOLDERS = {"800 small": (800, 480, 360), "8,000 small": (8000, 480, 360), "800 2K": (800, 2040, 1356)}
@@ -194,11 +195,37 @@ def measuring(work: Path) -> None:
         print(f"| {recipe} | {compiled} | {extra:.1f} | {extra / 500:.1%} |", flush=True)
 
 
+def guarding(work: Path) -> None:
+    """The guard's time over the rest of the compiled step's, in the same run, at the default sizes."""
+    print("| Recipe | Step, ms | Guard, ms | Share |\n|---|--:|--:|--:|")
+    for recipe in ("cycle", "supervised"):
+        steps, guards = list[float](), list[float]()
+        with (
+            patch.object(Stepper, "__call__", timed(Stepper.__call__, steps)),
+            patch.object(Guard, "change", timed(Guard.change, guards)),
+        ):
+            train_here(work, f"recipe={recipe}", "compile=true", "steps=100", "gradients_every=null")
+        guard = median(guards)
+        step = median(steps) - guard
+        print(f"| {recipe} | {1e3 * step:.2f} | {1e3 * guard:.2f} | {guard / step:.2%} |", flush=True)
+
+
+def timed(function: Callable[..., Any], times: list[float]) -> Callable[..., Any]:
+    def call(*arguments: Any) -> Any:
+        started = time.perf_counter()
+        result = function(*arguments)
+        times.append(time.perf_counter() - started)
+        return result
+
+    return call
+
+
 PARTS: dict[str, Callable[[Path], None]] = {
     "data": data,
     "long": long_run,
     "upscale": upscale,
     "measuring": measuring,
+    "guarding": guarding,
 }
 
 if __name__ == "__main__":

@@ -24,6 +24,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
 from torch import nn
+from torch.nn.utils.parametrizations import spectral_norm
 
 from cycletrain import Updater, accelerate
 from cycletrain.engine.fast.guard import Guard, StepNumber
@@ -47,7 +48,7 @@ def said(monkeypatch):
 def train(place, wrap, device="cpu", weights=WEIGHTS):
     """`place` returns a function that weighs a term, and one that sets the weight."""
     torch.manual_seed(0)
-    network = nn.Sequential(nn.Linear(4, 8), nn.LeakyReLU(), nn.Linear(8, 4)).to(device)
+    network = nn.Sequential(nn.Linear(4, 8), nn.LeakyReLU(), spectral_norm(nn.Linear(8, 4))).to(device)
     optimizer = torch.optim.SGD(network.parameters(), 0.1, fused=True)
     updater = Updater({"network": optimizer})
     weigh, set_weight = place(types.SimpleNamespace(network=network, optimizer=optimizer, device=device))
@@ -172,7 +173,9 @@ def computed_name(_):
 
 def through_vars(_):
     holder = types.SimpleNamespace()
-    return lambda term: sum(vars(holder).values()) * term, lambda weight: setattr(holder, "anything", weight)
+    return lambda term: torch.mul(term, sum(vars(holder).values())), lambda weight: setattr(
+        holder, "anything", weight
+    )
 
 
 def partial_keyword(_):
@@ -356,6 +359,19 @@ def test_values_that_the_step_does_not_read_leave_it_fast(said):
     assert not said
 
 
+class Odd:
+    """It fails when it is asked what it is."""
+
+    __slots__ = ()
+
+    def __call__(self):
+        return 1.0
+
+    @property
+    def __dict__(self):
+        raise RuntimeError("none of your business")
+
+
 def counted():
     steps = itertools.count()
     return lambda: next(steps) / 10
@@ -368,6 +384,7 @@ def seeded(generator):
 @pytest.mark.parametrize(
     ("source", "cause"),
     [
+        (Odd, "cannot be followed"),
         (counted, "it reads the iterator steps"),
         (seeded(random.Random), "a generator of its own"),
         (seeded(np.random.default_rng), "NumPy's random numbers"),

@@ -2,11 +2,11 @@
 
 import math
 import operator
-from collections.abc import Callable, Sequence
-from itertools import compress, count
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain, compress, count, repeat
 from typing import Any, NamedTuple
 
-from cycletrain.engine.fast.slots import Slot, is_same
+from cycletrain.engine.fast.slots import MISSING, Slot, is_same
 
 STEP_NUMBER = "the step's number"
 
@@ -31,25 +31,32 @@ class Guard:
     """
 
     def __init__(self, slots: Sequence[Slot], conditions: Sequence[Condition] = ()) -> None:
-        self._objects = [slot for slot in slots if not slot.by_value]
+        self._slots, self._conditions = slots, conditions
+        # Most are a dict's entries. They are read from two flat lists, which spares the processor's cache.
+        entries = [slot for slot in slots if slot.mapping is not None]
+        self._mappings, self._keys = [slot.mapping for slot in entries], [slot.key for slot in entries]
+        others = [slot for slot in slots if slot.mapping is None and not slot.by_value]
+        self._objects, self._read_others = entries + others, [slot.read for slot in others]
+        self._frozen_objects = list(self._read_objects())
         self._measures = [slot for slot in slots if slot.by_value]
-        self._read_objects = [slot.read for slot in self._objects]
         self._read_measures = [slot.read for slot in self._measures]
-        self._frozen_objects = list(map(operator.call, self._read_objects))
         self._frozen_measures = list(map(operator.call, self._read_measures))
-        self._conditions = conditions
 
     def change(self, step: int) -> str | None:
         """The name of a value that is no longer the frozen one, or None if the graph is still right."""
         if not self.admits(step):
             return STEP_NUMBER
-        frozen, found = self._frozen_objects, list(map(operator.call, self._read_objects))
-        for index in compress(count(), map(operator.is_not, frozen, found)):
-            if not is_same(frozen[index], found[index]):
+        frozen = self._frozen_objects
+        for index in compress(count(), map(operator.is_not, frozen, self._read_objects())):
+            if not is_same(frozen[index], self._objects[index].read()):
                 return self._objects[index].name
         measures = map(operator.call, self._read_measures)
         changed = next(compress(self._measures, map(operator.ne, self._frozen_measures, measures)), None)
         return changed and changed.name
+
+    def _read_objects(self) -> Iterator[object]:
+        entries = map(dict.get, self._mappings, self._keys, repeat(MISSING))
+        return chain(entries, map(operator.call, self._read_others))
 
     def admits(self, step: int) -> bool:
         """Whether that step makes the same of its number as the frozen one did."""
@@ -62,7 +69,7 @@ class Guard:
             conditions.append(condition._replace(outcome=condition.at(step)))
             if conditions[-1].outcome != condition.outcome:
                 break  # The step takes another branch here, so the later conditions may not arise.
-        return Guard([*self._objects, *self._measures], conditions)
+        return Guard(self._slots, conditions)
 
 
 class StepNumber:

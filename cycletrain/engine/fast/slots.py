@@ -2,6 +2,7 @@
 
 import array
 import gc
+import sys
 import threading
 import weakref
 from collections import OrderedDict, deque
@@ -34,8 +35,9 @@ class Slot(NamedTuple):
     """Whether `read` makes a measure, such as a length, and does not return a stored object."""
     write: Callable[[Any], object] | None = None
     """Puts back what `read` once gave."""
+    mapping: Any = None
     key: object = None
-    """With the name, it tells the slots of one owner apart."""
+    """The dict and the key, if the slot is an entry of one."""
 
 
 class Names(NamedTuple):
@@ -64,7 +66,7 @@ def entry(name: str, mapping: dict[Any, Any], key: object) -> Slot:
         else:
             mapping[key] = value
 
-    return Slot(name, partial(dict.get, mapping, key, MISSING), write=write, key=key)
+    return Slot(name, partial(dict.get, mapping, key, MISSING), write=write, mapping=mapping, key=key)
 
 
 def slots_of(owner: Any, names: Names, *, guard_host_values: bool) -> Iterator[Slot]:
@@ -141,10 +143,10 @@ def _attributes(owner: Any, names: Names) -> Iterator[Slot]:
     own: Any = vars(owner) if is_class or issubclass(type(owner), threading.local) else None
     with suppress(AttributeError):
         own = object.__getattribute__(owner, "__dict__") if own is None else own
-    if type(own) is dict and "__dict__" in names.attributes:
+    if type(own) is dict and "__dict__" in names.attributes and not _is_library(owner):
         yield Slot(".__dict__", partial(vars, owner))
     inherited = [vars(cls) for cls in (owner.__mro__[1:] if is_class else type(owner).__mro__)]
-    for name in names.attributes | names.methods:
+    for name in (names.attributes | names.methods) - {"__dict__"}:
         default = next((table[name] for table in inherited if name in table), MISSING)
         value = own.get(name, default) if own else default
         if name not in names.attributes and not (callable(value) or hasattr(type(value), "__get__")):
@@ -153,12 +155,28 @@ def _attributes(owner: Any, names: Names) -> Iterator[Slot]:
             # `__slots__`, or a C type's field. Those that compute a new object, as `T` does, hold nothing.
             if not is_class and not isinstance(owner, Tensor) and _is_stored(owner, name):
                 yield _attribute(owner, name)
-        elif own is not None and (value is not MISSING or names.may_be_missing):
-            # Also where the value is inherited, because it may be overridden later.
+        elif own is not None and (name in own or _may_appear(name, value, names)):
             if is_class:
                 yield Slot(f".{name}", partial(own.get, name, MISSING), write=partial(_set, owner, name))
             else:
                 yield entry(f".{name}", own, name)
+
+
+def _may_appear(name: str, inherited: object, names: Names) -> bool:
+    """Whether the absence of an attribute counts: it may be set later, or come to hide the class's."""
+    if inherited is MISSING:
+        return names.may_be_missing and not name.startswith("__")
+    return not (name.startswith("_") and callable(inherited))  # Nobody replaces a private method midway.
+
+
+def _is_library(owner: object) -> bool:
+    """A function that calls `vars(options)` and names `torch` does not read all of torch."""
+    if not issubclass(type(owner), ModuleType):
+        return False
+    name, file = (str(vars(owner).get(key)) for key in ("__name__", "__file__"))
+    return (
+        name.partition(".")[0] in sys.stdlib_module_names or "-packages" in file or name.startswith("torch.")
+    )
 
 
 def _attribute(owner: object, name: str) -> Slot:

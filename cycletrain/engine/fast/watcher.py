@@ -39,7 +39,15 @@ from cycletrain.engine.updater import Updater
 # Their own reads are not followed, because they keep books that no graph holds. What they call is.
 _BOOKKEEPERS = ("cycletrain.engine.", "torch._", "torch.utils._", "hydra.", "torch.amp.grad_scaler")
 # Nothing that runs beneath these decides what a step computes.
-_SILENT_MODULES = ("logging", "warnings", "importlib", "_frozen_importlib", "triton")
+_SILENT_MODULES = (
+    "logging",
+    "warnings",
+    "inspect",
+    "importlib",
+    "_frozen_importlib",
+    "_frozen_importlib_external",
+    "triton",
+)
 _SILENT_FUNCTIONS = ("__torch_dispatch__", "Updater._step")
 # Modules whose C functions depend on their arguments alone. Any other may read a clock, a file or a device.
 _PURE = {
@@ -88,7 +96,8 @@ class Watcher:
 
     def __init__(self, roots: Mapping[str, object], device: torch.device, *, stop: bool) -> None:
         self._lasting = {id(root): (name, root) for name, root in roots.items()}
-        self._roots, self._off_host, self._stop = roots, device.type != "cpu", stop
+        self._unopened = list(roots.values())
+        self._off_host, self._stop = device.type != "cpu", stop
         self._slots: dict[tuple[int, str, object], tuple[Slot, Any]] = {}
         self._followed: set[tuple[int, Names]] = set()
         self._entered: set[tuple[CodeType, int]] = set()
@@ -112,7 +121,6 @@ class Watcher:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        self._follow(list(self._roots.values()), Names(frozenset({"__call__"})))
         profiler: Any = sys.getprofile()
         # The hook sees one thread, and nothing of a network that its author has compiled.
         with torch.autograd.set_multithreading_enabled(False), torch.compiler.set_stance("force_eager"):
@@ -134,20 +142,32 @@ class Watcher:
                     sys.setprofile(profiler)
 
     def _see(self, frame: FrameType, event: str, value: Any) -> None:
-        if self._silenced_by is not None:
-            if event == "return" and frame is self._silenced_by:
-                self._silenced_by = None
-                _BUILTINS.update(_VISIBLE_LOOKUPS)
-        elif event == "call":
-            self._enter(frame)
-        elif event == "return" and frame.f_back and _is_watched(frame.f_back):
-            self._follow([value], _code_of(frame.f_back.f_code).names)
-        elif event == "c_call":
-            self._check_call(frame, value)
+        if self.objection:
+            return
+        try:
+            if self._silenced_by is not None:
+                if event == "return" and frame is self._silenced_by:
+                    self._silenced_by = None
+                    _BUILTINS.update(_VISIBLE_LOOKUPS)
+            elif event == "call":
+                while self._unopened:
+                    self._follow([self._unopened.pop()], Names(frozenset({"__call__"})))
+                self._enter(frame)
+            elif event == "return" and frame.f_back and _is_watched(frame.f_back):
+                self._follow([value], _code_of(frame.f_back.f_code).names)
+            elif event == "c_call":
+                _check_call(frame, value)
+        except Unfreezable as objection:
+            self.objection = objection.with_traceback(None)
+        except Exception as error:  # Any object may be odd in its own way, and the step must not suffer.
+            cause = f"what it reads in {frame.f_code.co_qualname} cannot be followed ({error!r})"
+            self.objection = Unfreezable(cause, "fast=false skips the attempt.")
+        if self.objection and self._stop:
+            raise self.objection
 
     def _enter(self, frame: FrameType) -> None:
         code, module = frame.f_code, _module_of(frame)
-        if module.startswith(_SILENT_MODULES) or code.co_qualname.endswith(_SILENT_FUNCTIONS):
+        if _is_in(module, _SILENT_MODULES) or code.co_qualname.endswith(_SILENT_FUNCTIONS):
             self._silenced_by = frame
             _BUILTINS.update(_REAL_LOOKUPS)  # A module that is imported now must not keep ours.
             return
@@ -159,6 +179,7 @@ class Watcher:
         if code.co_name in _BY_NAME:  # The attribute's name is an argument.
             asked = frozenset(value for value in given if type(value) is str)
             self._follow(given, Names(asked, may_be_missing=True))
+        if code.co_name in _BY_NAME or module.startswith("torch."):  # They look up single names in it.
             names = names._replace(attributes=names.attributes - {"__dict__"})
         if is_lookup:
             return
@@ -191,7 +212,7 @@ class Watcher:
             if value is builtins or value is _BUILTINS or value is sys.modules:  # We and imports change them.
                 continue
             if issubclass(kind, type | ModuleType) and id(value) not in self._lasting:
-                self._lasting[id(value)] = vars(value).get("__name__") or value.__name__, value  # type: ignore[attr-defined]
+                self._lasting[id(value)] = str(getattr(value, "__name__", "module")), value
             passed.add(id(value))
             if id(value) not in self._lasting:
                 if kind is not Tensor:
@@ -203,12 +224,12 @@ class Watcher:
 
     def _open(self, owner: object, path: str, names: Names) -> list[object]:
         """Note the slots of an object that was there before the step, and return what it holds."""
-        if objection := _hidden_state(owner, path):
-            self._object(objection)
+        _refuse_hidden_state(owner, path)
         if len(self._slots) + size_of(owner, guard_host_values=self._off_host) > _MOST_SLOTS:
-            remedy = "Pass the step only the part that it needs, as a tensor on the device."
-            self._object(Unfreezable(f"it reads {path}, which is too large to compare at each step", remedy))
-            return []
+            raise Unfreezable(
+                f"it reads {path}, which is too large to compare at each step",
+                "Pass the step only the part that it needs, as a tensor on the device.",
+            )
         held = list(parts_of(owner))
         for part in held:
             self._keep(part, path)
@@ -233,23 +254,6 @@ class Watcher:
             self._lasting.setdefault(id(value), (path, value))
         return value
 
-    def _check_call(self, frame: FrameType, function: Any) -> None:
-        owner, name = getattr(function, "__self__", None), function.__name__
-        if isinstance(owner, Tensor) and name in ("tolist", "numpy"):  # These go round the tracer.
-            self._object(Unfreezable(*READS_BACK))
-        home = _home_of(function, owner).partition(".")[0].lstrip("_")
-        is_pure = home in _PURE and not (home == "builtins" and name in ("print", "input"))
-        if home == "random":
-            self._object(Unfreezable(*_OWN_RANDOM_NUMBERS))
-        elif not is_pure and _is_watched(frame) and not _module_of(frame).startswith("torch."):
-            cause = f"it calls {name}() of {home}, which a graph would not call again"
-            self._object(Unfreezable(cause, "Do that outside the step."))
-
-    def _object(self, objection: Unfreezable) -> None:
-        self.objection = self.objection or objection
-        if self._stop:
-            raise objection
-
 
 _OWN_RANDOM_NUMBERS = (
     "it draws from Python's or NumPy's random numbers, or from a generator of its own",
@@ -257,14 +261,27 @@ _OWN_RANDOM_NUMBERS = (
 )
 
 
-def _hidden_state(value: object, path: str) -> Unfreezable | None:
+def _check_call(frame: FrameType, function: Any) -> None:
+    owner, name = getattr(function, "__self__", None), function.__name__
+    if isinstance(owner, Tensor) and name in ("tolist", "numpy"):  # These go round the tracer.
+        raise Unfreezable(*READS_BACK)
+    home = _home_of(function, owner).partition(".")[0].lstrip("_")
+    is_pure = home in _PURE and not (home == "builtins" and name in ("print", "input"))
+    if home == "random":
+        raise Unfreezable(*_OWN_RANDOM_NUMBERS)
+    if not is_pure and _is_watched(frame) and not _module_of(frame).startswith("torch."):
+        raise Unfreezable(
+            f"it calls {name}() of {home}, which a graph would not call again", "Do that outside the step."
+        )
+
+
+def _refuse_hidden_state(value: object, path: str) -> None:
     """Generators and iterators move on when they are read, and do not show where they stand."""
     kind = type(value)
     if issubclass(kind, random.Random | torch.Generator) or str(kind.__module__).startswith("numpy.random"):
-        return Unfreezable(*_OWN_RANDOM_NUMBERS)
+        raise Unfreezable(*_OWN_RANDOM_NUMBERS)
     if kind not in ProxyTypes and type(getattr(kind, "__next__", None)) is WrapperDescriptorType:
-        return Unfreezable(f"it reads the iterator {path}", "Take the next item outside the step.")
-    return None
+        raise Unfreezable(f"it reads the iterator {path}", "Take the next item outside the step.")
 
 
 def _home_of(function: Any, owner: object) -> str:
@@ -276,6 +293,11 @@ def _home_of(function: Any, owner: object) -> str:
 
 def _module_of(frame: FrameType) -> str:
     return frame.f_globals.get("__name__") or ""
+
+
+@cache
+def _is_in(module: str, packages: tuple[str, ...]) -> bool:
+    return module in packages or module.startswith(tuple(f"{package}." for package in packages))
 
 
 def _is_watched(frame: FrameType) -> bool:
