@@ -35,15 +35,20 @@ def trust(run):
     return "users_code" in (run / "config.yaml").read_text()
 
 
+def is_at_scale_1(run):
+    return "\nscale: 1\n" in (run / "config.yaml").read_text()
+
+
 def scores_of(model, run, tmp_path):
-    return json.loads(succeed("evaluate", model, tmp_path / "hr", "--json", *["--trust"] * trust(run)).out)
+    flags = ["--trust"] * trust(run) + ["--lr", tmp_path / "hr"] * is_at_scale_1(run)
+    return json.loads(succeed("evaluate", model, tmp_path / "hr", "--json", *flags).out)
 
 
 def test_it_scores_what_it_did(run, tmp_path):
     found = [scores_of(run / model, run, tmp_path)["psnr"] for model in ("", "last.ckpt")]
     found.append(scores_of(run / "generator.safetensors", run, tmp_path)["psnr"])
-    # A run with a degradation has validated on other LR.
-    stored = found[0] if "degradations" in (run / "config.yaml").read_text() else summary(run)["psnr"]
+    other_inputs = "degradations" in (run / "config.yaml").read_text() or is_at_scale_1(run)
+    stored = found[0] if other_inputs else summary(run)["psnr"]
     assert found == pytest.approx([stored] * 3, abs=0.005)
 
 
@@ -60,7 +65,7 @@ def test_it_resumes_to_where_its_own_release_did(run, request):
 
 def test_it_starts_a_new_run(run, tmp_path, photos):
     words = (f"init_from={run}", f"trust={trust(run)}", "optim.generator.learning_rate=0", "steps=1")
-    tuned = train(tmp_path / "tuned", photos, *words)
+    tuned = train(tmp_path / "tuned", photos, *words, *["degradation=realesrgan"] * is_at_scale_1(run))
     torch.testing.assert_close(weights(tuned)["generator"], weights(run)["generator"])
 
 

@@ -1,0 +1,167 @@
+format_version: 1
+recipe:
+  _target_: cycletrain.recipes.Cycle
+generator:
+  _target_: cycletrain.networks.Compact
+  channels: 1
+  scale: 2
+  width: 4
+  depth: 1
+degenerator:
+  _target_: cycletrain.networks.ConvDegenerator
+  channels: 1
+  scale: 2
+  width: 4
+  depth: 1
+noise: null
+critic: null
+degradation: null
+calibration: null
+networks: {}
+freeze: []
+weights: {}
+losses:
+  generator:
+    charbonnier:
+      weight: 0.1
+      share: null
+      every: 1
+      of: reconstruction
+      loss:
+        _target_: cycletrain.losses.Charbonnier
+        epsilon: 0.001
+    dssim:
+      weight: 0.9
+      share: null
+      every: 1
+      of: reconstruction
+      loss:
+        _target_: cycletrain.losses.SSIMLoss
+    cycle:
+      weight: 1.0
+      share: null
+      every: 1
+      of: cycle
+      loss:
+        _target_: cycletrain.losses.L1
+    identity:
+      weight: 0.5
+      share: null
+      every: 1
+      of: reconstruction
+      loss:
+        _target_: cycletrain.losses.L1
+  degenerator:
+    charbonnier:
+      weight: 0.1
+      share: null
+      every: 1
+      of: reconstruction
+      loss:
+        _target_: cycletrain.losses.Charbonnier
+        epsilon: 0.001
+    dssim:
+      weight: 0.9
+      share: null
+      every: 1
+      of: reconstruction
+      loss:
+        _target_: cycletrain.losses.SSIMLoss
+    cycle:
+      weight: 1.0
+      share: null
+      every: 1
+      of: cycle
+      loss:
+        _target_: cycletrain.losses.L1
+    identity:
+      weight: 0.5
+      share: null
+      every: 1
+      of: reconstruction
+      loss:
+        _target_: cycletrain.losses.L1
+  noise: {}
+  critic: {}
+shares_every: 32
+optim:
+  generator:
+    learning_rate: 0.003
+    optimizer:
+      _target_: torch.optim.Adam
+      _partial_: true
+    schedule:
+      _target_: cycletrain.engine.schedule.Schedule
+      shape: linear
+      warmup: 0.03
+    ema_decay: null
+  degenerator:
+    learning_rate: 0.001
+    optimizer:
+      _target_: torch.optim.Adam
+      _partial_: true
+    schedule:
+      _target_: cycletrain.engine.schedule.Schedule
+      shape: linear
+      warmup: 0.03
+    ema_decay: null
+  noise: null
+  critic: null
+metrics: {}
+perceptual:
+  metrics: []
+  weights: null
+callbacks: {}
+loggers: {}
+max_norm: 0.1
+ema_decay: null
+data:
+  hr: null
+  lr: null
+  dataset: null
+  val_dataset: null
+  extra_hr: null
+  val_hr: null
+  val_lr: null
+  val_share: 0.2
+  rules: 2
+  flip: auto
+  invert: false
+  overfit: false
+  memory_gb: 1.0
+  cache_dir: null
+  zooms:
+  - 1.0
+scale: 2
+color: luma
+steps: 12
+batch_size: 4
+patch_size: 12
+accumulate: 1
+seed: 0
+precision: auto
+devices: 1
+fast: true
+compile: auto
+log_every: 4
+gradients_every: 500
+validate_every: 6
+checkpoint_every: 500
+monitor: val/psnr
+monitor_mode: null
+patience: null
+max_time: null
+bug: null
+run_dir: /runs/format_1_0f6f891_cycle
+resume: null
+init_from: null
+trust: false
+wandb:
+  mode: disabled
+  project: cycletrain
+  name: null
+  entity: null
+  group: null
+  tags: []
+  notes: null
+  log_model: false
