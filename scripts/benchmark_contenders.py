@@ -27,8 +27,8 @@ from cycletrain.data.augment import bicubic_variants
 from cycletrain.data.demo import TRAINING, demo_pairs
 from cycletrain.data.patches import PatchSampler
 from cycletrain.data.pool import pool_in_memory
+from cycletrain.engine.allocator import reusing_memory
 from cycletrain.engine.device import best_device
-from cycletrain.engine.fast.allocator import reusing_memory
 from cycletrain.engine.fast.capture import CudaGraphs
 from cycletrain.images.pixels import CHANNELS, Color
 from cycletrain.losses import L1, Charbonnier, SSIMLoss
@@ -87,7 +87,7 @@ def serve(job: Job, connection: Connection) -> None:
     warnings.simplefilter("ignore")
     torch.backends.cudnn.benchmark = True
     # Libraries are loaded before memory is counted, the same ones for everyone.
-    for name in ("cycletrain.training.train", "torch._inductor.compile_fx"):
+    for name in ("cycletrain.training.run", "torch._inductor.compile_fx"):
         importlib.import_module(name)
     if job.contender == "basicsr":
         _import_basicsr()

@@ -27,7 +27,7 @@ from PIL import Image
 from cycletrain.cli.main import main as cycletrain
 from cycletrain.data.patches import PatchSampler
 from cycletrain.engine.fast.guard import Guard
-from cycletrain.training.step.stepper import Stepper
+from cycletrain.training.step.runner import StepRunner
 
 FOLDERS = {"800 small": (800, 480, 360), "8,000 small": (8000, 480, 360), "800 2K": (800, 2040, 1356)}
 ROUND = 25
@@ -169,20 +169,20 @@ def upscale(work: Path) -> None:
 
 def measuring(work: Path) -> None:
     print("| Recipe | compile | A measurement costs this many steps | Share of a run, at 500 |")
-    call = Stepper.__call__
+    call = StepRunner.__call__
     for recipe, compiled in [
         ("round_trip", True),
         *((name, False) for name in ("round_trip", "supervised", "few_pairs", "unpaired", "adversarial")),
     ]:
         times: dict[bool, list[float]] = defaultdict(list)
 
-        def timed(stepper: Stepper, step: int, times: dict[bool, list[float]] = times) -> None:
+        def timed(stepper: StepRunner, step: int, times: dict[bool, list[float]] = times) -> None:
             began = time.perf_counter()
             call(stepper, step)
             if step:
                 times[stepper.gradients.is_due(step)].append(time.perf_counter() - began)
 
-        with patch.object(Stepper, "__call__", timed):
+        with patch.object(StepRunner, "__call__", timed):
             train_here(
                 work,
                 f"recipe={recipe}",
@@ -201,7 +201,7 @@ def guarding(work: Path) -> None:
     for recipe in ("cycle", "supervised"):
         steps, guards = list[float](), list[float]()
         with (
-            patch.object(Stepper, "__call__", timed(Stepper.__call__, steps)),
+            patch.object(StepRunner, "__call__", timed(StepRunner.__call__, steps)),
             patch.object(Guard, "change", timed(Guard.change, guards)),
         ):
             train_here(work, f"recipe={recipe}", "compile=true", "steps=100", "gradients_every=null")

@@ -22,9 +22,10 @@ _CUTS = ((240, 75, True), (128, 64, False), (128, 64, True), (160, 120, False), 
 
 def measure(photos: list[Path], folder: Path, side: int, step: int, lossy: bool) -> str:
     places, random = list[tuple[int, int, int]](), np.random.default_rng(0)
-    for (number, path), top, left in product(enumerate(photos), *[range(0, _SIDE + 1 - side, step)] * 2):
+    corners = range(0, _SIDE + 1 - side, step)
+    for (number, path), top, left in product(enumerate(photos), corners, corners):
         tile = Image.open(path).convert("RGB").crop((left, top, left + side, top + side))
-        tile = tile.transpose(Image.Transpose(random.integers(7))) if lossy else tile
+        tile = tile.transpose(Image.Transpose(int(random.integers(7)))) if lossy else tile
         tile.save(folder / f"{len(places):05}.{'jpg' if lossy else 'png'}", quality=85)
         places.append((number, top, left))
     tiles = find_dataset(folder, None, 1).sources

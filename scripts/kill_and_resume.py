@@ -68,7 +68,7 @@ def main() -> int:
     arguments = parser.parse_args()
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Only a CPU repeats itself bit for bit.
     torch.set_num_threads(1)
-    for module in ("cycletrain.training.train", "cycletrain.cli.hydra_app", "torch._dynamo"):
+    for module in ("cycletrain.training.run", "cycletrain.cli.hydra_app", "torch._dynamo"):
         import_module(module)
     chance, kills, in_a_write, failures = random.Random(arguments.seed), 0, 0, 0
     unbroken: dict[str, tuple[object, float]] = {}

@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 
 SERVER = multiprocessing.get_context("forkserver")
-SERVER.set_forkserver_preload(["cycletrain.training.train", "torch._dynamo", "tests.processes"])
+SERVER.set_forkserver_preload(["cycletrain.training.run", "torch._dynamo", "tests.processes"])
 
 
 class Forked:

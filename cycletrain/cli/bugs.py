@@ -8,7 +8,7 @@ from pathlib import Path
 from cycletrain.bugs import Bug, Outcome, agree, catalogue, find
 from cycletrain.bugs.live import require_live
 from cycletrain.errors import Refusal
-from cycletrain.training.libraries import load_the_libraries
+from cycletrain.training.startup import load_the_libraries
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

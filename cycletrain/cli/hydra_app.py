@@ -17,7 +17,7 @@ from cycletrain.config.app import Hydra, get_args_parser, hydra_app, start
 from cycletrain.config.compose import Request, compose, hydras_words
 from cycletrain.config.overrides import starts_from_saved
 from cycletrain.errors import Refusal
-from cycletrain.training.libraries import load_the_libraries
+from cycletrain.training.startup import load_the_libraries
 
 if TYPE_CHECKING:
     from cycletrain.distributed.cluster import Cluster
@@ -48,7 +48,7 @@ def launch(arguments: argparse.Namespace, cluster: "Cluster | None") -> int:
 def _run_alone(app: Hydra, config: DictConfig, cluster: "Cluster | None") -> None:
     def job(config: DictConfig) -> float | None:
         load_the_libraries()
-        from cycletrain.training.train import run_job
+        from cycletrain.training.run import run_job
 
         result = run_job(Request.of_job(config, HydraConfig.get()), None, cluster)
         print(result)

@@ -21,7 +21,7 @@ from cycletrain.cli import (
 )
 from cycletrain.cli.agent import as_overrides
 from cycletrain.errors import Refusal
-from cycletrain.training.messages import show_messages
+from cycletrain.training.startup import show_messages
 
 _COMMANDS = {
     "train": train,

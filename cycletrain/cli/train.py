@@ -63,7 +63,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from cycletrain.cli.hydra_app import launch
-    from cycletrain.training.libraries import load_the_libraries
+    from cycletrain.training.startup import load_the_libraries
 
     # Asked first, because finding out for certain means importing torch, which `--cfg` does without.
     if {"RANK", "SLURM_PROCID"} & set(os.environ):

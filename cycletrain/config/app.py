@@ -27,10 +27,9 @@ from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from cycletrain.config.defaults import CONF_DIR
-from cycletrain.config.helpers import references
 from cycletrain.config.keys import Config
 from cycletrain.config.overrides import explain, key_of
-from cycletrain.config.references import tie_to_run_dir
+from cycletrain.config.references import keys_named_in, tie_to_run_dir
 from cycletrain.config.terms import displace_rivals
 from cycletrain.errors import Refusal, cause_of, refuse_all
 from cycletrain.patching import replaced
@@ -63,7 +62,7 @@ class FileConfigSource(file_config_source.FileConfigSource):
         header = re.search(r"^[ \t]*#[ \t]*@package[ \t]+([^\s#]+)", text, re.M)
         if header and re.search(r"^(?!---)[ \t]*[^#\s]", text[: header.start()], re.M):
             raise Refusal(f"{path} has `{header[0].strip()}` below its first key. Move it to the top.")
-        self.referenced.update(references(text))
+        self.referenced.update(keys_named_in(text))
         source = f"{self.scheme()}://{self.path}"
         config = OmegaConf.load(path)
         if _is_stored(config, Path(self.path)):

@@ -3,6 +3,7 @@
 import copy
 import logging
 import re
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import cast
@@ -16,14 +17,15 @@ from omegaconf.errors import OmegaConfBaseException
 
 from cycletrain.config.app import FileConfigSource, Hydra
 from cycletrain.config.defaults import GROUPS, default_config
-from cycletrain.config.helpers import referenced_keys, without_helpers
 from cycletrain.config.keys import Config, differences, is_under, leaves
 from cycletrain.config.overrides import NO_DEFAULTS, key_of, tidy, with_setting_for
-from cycletrain.config.references import keep_references, resolve_references
+from cycletrain.config.references import keep_references, keys_named_in, resolve_references
+from cycletrain.config.settings import unknown_keys
 from cycletrain.config.terms import displace_rivals
 from cycletrain.errors import Refusal
 
 logger = logging.getLogger(__name__)
+
 
 # The run folder is ours to make, after the checks. Hydra writes nothing but a sweep's multirun.yaml.
 _QUIET = ("hydra/job_logging=none", "hydra/hydra_logging=none", "hydra.output_subdir=null")
@@ -168,3 +170,31 @@ def _plain(config: DictConfig, *, resolve: bool) -> Config:
         return cast(Config, OmegaConf.to_container(config, resolve=resolve, throw_on_missing=resolve))
     except OmegaConfBaseException as error:
         raise Refusal(f"{error.full_key} has no value: {str(error).splitlines()[0]}") from error
+
+
+def referenced_keys(unresolved: Config) -> Iterator[str]:
+    for key, value in leaves(unresolved).items():
+        for name in keys_named_in(str(value)):
+            levels_up = len(name) - len(name.lstrip(".")) - isinstance(value, list)
+            parents = key.split(".")[: -levels_up or None] if name.startswith(".") else []
+            yield ".".join([*parents, name.lstrip(".")])
+
+
+def without_helpers(resolved: Config, referenced: Collection[str]) -> Config:
+    """Any other key that we do not know stays, to be refused."""
+    for root, value in unknown_keys(resolved).items():
+        for key in leaves({root: value}):
+            if is_under(key, referenced):
+                _drop(key, resolved, root)
+    return resolved
+
+
+def _drop(key: str, config: Config, root: str) -> None:
+    """And the sections that it leaves empty, up to `root`."""
+    *parents, last = key.split(".")
+    section = config
+    for parent in parents:
+        section = section.get(parent, {})
+    section.pop(last, None)
+    if not section and key != root:
+        _drop(".".join(parents), config, root)

@@ -162,3 +162,11 @@ def _source(written: Config, place: Place) -> tuple[Place, str] | None:
         if place[:length] in texts and VARIABLE.search(text := inlined(texts[place[:length]])):
             return place[:length], text
     return None
+
+
+_NAMED_KEY = re.compile(r"\$\{\s*(?:oc\.(?:select|dict\.keys|dict\.values)\s*:\s*)?(\.*\w[\w.-]*)\s*[\[,}]")
+
+
+def keys_named_in(text: str) -> list[str]:
+    """The config keys that the interpolations in `text` refer to."""
+    return _NAMED_KEY.findall(text)

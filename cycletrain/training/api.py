@@ -12,7 +12,7 @@ from omegaconf import open_dict
 from cycletrain.config.app import hydra_app
 from cycletrain.config.compose import Request, compose
 from cycletrain.errors import Refusal
-from cycletrain.training.train import Result, run_job
+from cycletrain.training.run import Result, run_job
 
 
 def train(overrides: Sequence[str] = (), *, config_dir: str | os.PathLike[str] | None = None) -> Result:

@@ -6,8 +6,8 @@ Every rank follows it, and only the leader has a recorder. A user's hooks run be
 from lightning.pytorch import Trainer
 
 from cycletrain.training.build.job import Job
-from cycletrain.training.step.stepper import Stepper
-from cycletrain.training.watch.interruption import Interruption
+from cycletrain.training.interruption import Interruption
+from cycletrain.training.step.runner import StepRunner
 from cycletrain.training.watch.pooling import pool
 from cycletrain.training.watch.recorder import Recorder
 
@@ -15,7 +15,7 @@ from cycletrain.training.watch.recorder import Recorder
 class Loop:
     def __init__(self, job: Job, recorder: Recorder | None, interruption: Interruption | None = None) -> None:
         self.job, self.recorder, self.interruption = job, recorder, interruption or Interruption()
-        self.stepper: Stepper
+        self.stepper: StepRunner
         self._enough = False
         self.signal = 0
         """The one that stopped the run, on whichever rank it arrived."""
@@ -63,7 +63,7 @@ class Loop:
         if recorder:
             recorder.count_step(step)
         if validating or saving:
-            self.stepper.make_room()
+            self.stepper.release_graphs()
         if logging or saving:
             pool(self.job, histories=validating or saving)
             with cluster.together():

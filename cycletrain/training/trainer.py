@@ -20,17 +20,17 @@ from torch import Tensor
 from cycletrain.config.settings import OWN_KEYS
 from cycletrain.distributed.averaging import average_
 from cycletrain.distributed.strategy import UnwrappedDDP
-from cycletrain.engine.fast.allocator import reusing_memory
+from cycletrain.engine.allocator import reusing_memory
 from cycletrain.engine.internals import tree_map_only
 from cycletrain.errors import Refusal, refuse_all
 from cycletrain.losses.whole_batch import batch_is_split
 from cycletrain.runs.checkpoint import write_checkpoint
-from cycletrain.training.build.hooks import AROUND_THE_STEP, INSIDE_THE_STEP, written
 from cycletrain.training.build.job import Job
+from cycletrain.training.build.plugins import AROUND_THE_STEP, INSIDE_THE_STEP, written
 from cycletrain.training.build.recipe import untrained_parts
 from cycletrain.training.loop import Loop
-from cycletrain.training.step.faulty import FaultyStepper
-from cycletrain.training.step.stepper import Stepper
+from cycletrain.training.step.faulty import FaultyRunner
+from cycletrain.training.step.runner import StepRunner
 from cycletrain.training.watch.user_validation import call_hook
 
 # The moving average is in eval mode on purpose, Lightning trips a deprecation in torch, and we validate.
@@ -163,7 +163,7 @@ class _Following(Callback):
         job.recipe.tally.to(job.hardware.device)
         if written([job.recipe, *job.callbacks], INSIDE_THE_STEP):
             job.recipe.updater.call_hook = lambda name, *arguments: call_hook(trainer, name, *arguments)
-        loop.stepper = (FaultyStepper if job.start.settings.bug else Stepper)(job)
+        loop.stepper = (FaultyRunner if job.start.settings.bug else StepRunner)(job)
 
     def on_train_start(self, trainer: Trainer, _: LightningModule) -> None:
         # Here, after Lightning has installed its own handlers.
@@ -179,7 +179,7 @@ class _Following(Callback):
     def on_train_end(self, *_: Any) -> None:
         self._loop.interruption.stop_listening()
         if "stepper" in vars(self._loop):
-            self._loop.stepper.make_room()
+            self._loop.stepper.release_graphs()
         if self._loop.recorder:
             self._loop.recorder.close()
 

@@ -12,7 +12,7 @@ from cycletrain.runs.folder import RunFolder
 from cycletrain.runs.formats import json_numbers
 from cycletrain.training.api import request_of
 from cycletrain.training.build.destination import Member
-from cycletrain.training.train import run_job
+from cycletrain.training.run import run_job
 
 logger = logging.getLogger(__name__)
 

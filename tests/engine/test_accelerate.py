@@ -16,7 +16,7 @@ pytestmark = pytest.mark.usefixtures("traced_only")
 @pytest.fixture
 def said(monkeypatch):
     lines = []
-    logger = logging.getLogger("cycletrain.engine.fast.fallbacks")
+    logger = logging.getLogger("cycletrain.engine.fast.fallback")
     monkeypatch.setattr(logger, "warning", lambda text, *values: lines.append(text % values))
     return lines
 

@@ -40,7 +40,7 @@ WEIGHTS = [0.0] * 5 + [2.0] + [0.0] * 3 + [1.0] * 21
 @pytest.fixture
 def said(monkeypatch):
     lines = []
-    logger = logging.getLogger("cycletrain.engine.fast.fallbacks")
+    logger = logging.getLogger("cycletrain.engine.fast.fallback")
     monkeypatch.setattr(logger, "warning", lambda text, *values: lines.append(text % values))
     return lines
 

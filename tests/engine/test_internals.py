@@ -8,7 +8,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.optim import SGD, Adam
 
 from cycletrain.engine import internals
-from cycletrain.engine.fast.survey import Survey
+from cycletrain.engine.fast.capture import Survey
 
 
 def test_autograd_still_words_its_errors_this_way():

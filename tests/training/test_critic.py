@@ -1,6 +1,6 @@
 import pytest
 
-from cycletrain.training.watch import critic
+from cycletrain.training.callbacks import health as critic
 from tests.support import metrics, succeed, tiny
 
 WORDS = (

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.amp import GradScaler
 
-from cycletrain.training.step.gradients import TermGradients
+from cycletrain.training.step.measuring import TermGradients
 from tests.recipes import reference
 from tests.recipes.test_recipes import ADAM, attach, batches_of, make_recipe, networks_of
 from tests.support import metrics, succeed, summary, tiny, train

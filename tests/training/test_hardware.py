@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from cycletrain.errors import Refusal
-from cycletrain.training.build.hardware import Hardware
+from cycletrain.training.hardware import Hardware
 from tests.support import succeed, summary
 
 

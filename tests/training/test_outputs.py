@@ -13,7 +13,7 @@ from PIL import Image
 
 from cycletrain.config.settings import WandbSettings
 from cycletrain.runs.folder import RunFolder
-from cycletrain.training.watch.tracking import choose_mode
+from cycletrain.training.loggers import choose_mode
 from tests.support import (
     COMMAND,
     assert_same_weights,

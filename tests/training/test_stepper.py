@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch._dynamo.exc import BackendCompilerFailed
 
-from cycletrain.engine.fast.ways import _repays
+from cycletrain.engine.fast.attempts import _repays
 from tests.gpu.support import LEAN, OVERFLOWS, small, warnings_in
 from tests.support import (
     REAL_GPU,

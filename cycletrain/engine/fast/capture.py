@@ -1,24 +1,26 @@
 """A whole step as CUDA graphs: one, or with several ranks, one on each side of every average."""
 
+import gc
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cached_property
 from typing import Any
+from weakref import WeakSet
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 from torch.optim import Optimizer
 
 from cycletrain.distributed.averaging import average_, withholding_averages
-from cycletrain.engine.fast.declining import Declined
-from cycletrain.engine.fast.rates import Rates
-from cycletrain.engine.fast.survey import Survey
+from cycletrain.engine.fast.fallback import FallbackReason, NeedsPython
+from cycletrain.engine.fast.optimizers import Rates
+from cycletrain.engine.internals import TorchDispatchMode, tree_leaves
 
 Step = Callable[[], object]
 
 
-class Recording:
+class CapturedStep:
     """Graphs know only addresses, so this holds the step, and with it whatever lies at them."""
 
     def __init__(self, step: Step, rates: Rates) -> None:
@@ -44,12 +46,12 @@ class Recording:
 class CudaGraphs:
     """Records steps that never run at the same time and keep no results, so that they can share memory.
 
-    A step is `sealed` if it runs none of the user's Python, and so needs no `Survey`.
+    A step is `sealed` if it runs none of the user's Python, and so needs no `CaptureAudit`.
     """
 
     def __init__(self, optimizers: Mapping[str, Optimizer]) -> None:
         self._rates = Rates(optimizers)
-        self._recordings: list[Recording] = []
+        self._recordings: list[CapturedStep] = []
         self._pool: Any = None
 
     @cached_property
@@ -59,15 +61,15 @@ class CudaGraphs:
     def warm_up(self, step: Step, *, sealed: bool) -> None:
         """Run `step` once, before its first recording. Libraries set up their workspaces per stream."""
         torch.cuda.empty_cache()  # Each stream has its own free blocks.
-        survey = nullcontext() if sealed else Survey()
-        with self._rates.on_device(), self._on_own_stream(), _refusing_waits(), survey:
+        audit = nullcontext() if sealed else CaptureAudit()
+        with self._rates.on_device(), self._on_own_stream(), _refusing_waits(), audit:
             step()
 
-    def record(self, step: Step, *, sealed: bool) -> Recording:
+    def record(self, step: Step, *, sealed: bool) -> CapturedStep:
         """The step's Python runs, but the device computes nothing. After an error, `release` and undo it."""
         if not self._recordings:
             self._pool = torch.cuda.graph_pool_handle()
-        recording, survey, piece = Recording(step, self._rates), Survey(), ExitStack()
+        recording, audit, piece = CapturedStep(step, self._rates), CaptureAudit(), ExitStack()
         self._recordings.append(recording)
 
         def begin() -> None:
@@ -77,7 +79,7 @@ class CudaGraphs:
             # PyTorch's refusal of a wait is an ordinary error. CUDA's spoils the random generator.
             piece.enter_context(_refusing_waits())
             if not sealed:
-                piece.enter_context(survey)
+                piece.enter_context(audit)
 
         def cut(values: Tensor) -> None:
             piece.close()
@@ -87,10 +89,10 @@ class CudaGraphs:
         with self._rates.on_device(), self._on_own_stream(), piece, withholding_averages(cut):
             begin()
             step()
-        recording.held.append(survey.borrowed)
-        if survey.outlived_by_results(each for each in recording.pieces if isinstance(each, Tensor)):
+        recording.held.append(audit.borrowed)
+        if audit.outlived_by_results(each for each in recording.pieces if isinstance(each, Tensor)):
             recording()  # Or what the step has kept would have no values.
-            raise Declined(
+            raise FallbackReason(
                 "it keeps a tensor that it has made, as a cache or a list does",
                 "Make that tensor once, as a buffer, and change it in place.",
             )
@@ -127,3 +129,48 @@ def _refusing_waits() -> Iterator[None]:
         yield
     finally:
         torch.cuda.set_sync_debug_mode(mode)
+
+
+OWN_EXCHANGE = (
+    "it exchanges values with the other ranks by itself",
+    "Keep torch.distributed out of the networks and losses.",
+)
+
+
+class CaptureAudit(TorchDispatchMode):
+    """Watches every operation, and stops at one that a graph cannot repeat."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.borrowed: set[UntypedStorage] = set()
+        """Memory from before the step. A cache that holds it today may drop it while the graph lives."""
+        self._made: WeakSet[UntypedStorage] = WeakSet()
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """A network that its author has compiled stays compiled."""
+        return True
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.namespace == "c10d":
+            raise NeedsPython(*OWN_EXCHANGE)
+        self.borrowed.update(each for each in _storages((args, kwargs)) if each not in self._made)
+        result = func(*args, **(kwargs or {}))
+        if torch.Tag.nondeterministic_seeded in func.tags and isinstance(result, Tensor) and result.is_cpu:
+            raise FallbackReason(
+                "it draws random numbers on the CPU", "Draw them on the GPU, with `device=`."
+            )
+        self._made.update(each for each in _storages(result) if each not in self.borrowed)
+        return result
+
+    def outlived_by_results(self, apart_from: Iterable[Tensor]) -> bool:
+        """Whether something still holds memory that the step made, which other graphs may write over."""
+        allowed = set(_storages(list(apart_from)))
+        if set(self._made) - allowed:
+            gc.collect()
+        return bool(set(self._made) - allowed)
+
+
+def _storages(values: Any) -> list[UntypedStorage]:
+    tensors = (each for each in tree_leaves(values) if isinstance(each, Tensor))
+    return [each.untyped_storage() for each in tensors if each.layout == torch.strided and not each.is_cpu]

@@ -22,7 +22,7 @@ from weakref import ProxyTypes
 import torch
 from torch import Tensor, nn
 
-from cycletrain.engine.fast.declining import READS_BACK, Unfreezable
+from cycletrain.engine.fast.fallback import READS_BACK, NeedsPython
 from cycletrain.engine.fast.guard import StepNumber
 from cycletrain.engine.fast.slots import (
     PLAIN,
@@ -102,7 +102,7 @@ class Watcher:
         self._followed: set[tuple[int, Names]] = set()
         self._entered: set[tuple[CodeType, int]] = set()
         self._silenced_by: FrameType | None = None
-        self.objection: Unfreezable | None = None
+        self.objection: NeedsPython | None = None
         self.changes: list[tuple[Slot, Any]] = []
         """The slots that the step itself has changed, each with what it held before."""
 
@@ -157,11 +157,11 @@ class Watcher:
                 self._follow([value], _code_of(frame.f_back.f_code).names)
             elif event == "c_call":
                 _check_call(frame, value)
-        except Unfreezable as objection:
+        except NeedsPython as objection:
             self.objection = objection.with_traceback(None)
         except Exception as error:  # Any object may be odd in its own way, and the step must not suffer.
             cause = f"what it reads in {frame.f_code.co_qualname} cannot be followed ({error!r})"
-            self.objection = Unfreezable(cause, "fast=false skips the attempt.")
+            self.objection = NeedsPython(cause, "fast=false skips the attempt.")
         if self.objection and self._stop:
             raise self.objection
 
@@ -226,7 +226,7 @@ class Watcher:
         """Note the slots of an object that was there before the step, and return what it holds."""
         _refuse_hidden_state(owner, path)
         if len(self._slots) + size_of(owner, guard_host_values=self._off_host) > _MOST_SLOTS:
-            raise Unfreezable(
+            raise NeedsPython(
                 f"it reads {path}, which is too large to compare at each step",
                 "Pass the step only the part that it needs, as a tensor on the device.",
             )
@@ -264,13 +264,13 @@ _OWN_RANDOM_NUMBERS = (
 def _check_call(frame: FrameType, function: Any) -> None:
     owner, name = getattr(function, "__self__", None), function.__name__
     if isinstance(owner, Tensor) and name in ("tolist", "numpy"):  # These go round the tracer.
-        raise Unfreezable(*READS_BACK)
+        raise NeedsPython(*READS_BACK)
     home = _home_of(function, owner).partition(".")[0].lstrip("_")
     is_pure = home in _PURE and not (home == "builtins" and name in ("print", "input"))
     if home == "random":
-        raise Unfreezable(*_OWN_RANDOM_NUMBERS)
+        raise NeedsPython(*_OWN_RANDOM_NUMBERS)
     if not is_pure and _is_watched(frame) and not _module_of(frame).startswith("torch."):
-        raise Unfreezable(
+        raise NeedsPython(
             f"it calls {name}() of {home}, which a graph would not call again", "Do that outside the step."
         )
 
@@ -279,9 +279,9 @@ def _refuse_hidden_state(value: object, path: str) -> None:
     """Generators and iterators move on when they are read, and do not show where they stand."""
     kind = type(value)
     if issubclass(kind, random.Random | torch.Generator) or str(kind.__module__).startswith("numpy.random"):
-        raise Unfreezable(*_OWN_RANDOM_NUMBERS)
+        raise NeedsPython(*_OWN_RANDOM_NUMBERS)
     if kind not in ProxyTypes and type(getattr(kind, "__next__", None)) is WrapperDescriptorType:
-        raise Unfreezable(f"it reads the iterator {path}", "Take the next item outside the step.")
+        raise NeedsPython(f"it reads the iterator {path}", "Take the next item outside the step.")
 
 
 def _home_of(function: Any, owner: object) -> str:

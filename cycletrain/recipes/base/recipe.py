@@ -20,10 +20,8 @@ from cycletrain.errors import Refusal, nearest
 from cycletrain.images.similarity import SSIM_WINDOW, psnr, ssim
 from cycletrain.losses import SSIMLoss
 from cycletrain.recipes.base.logged import as_logged
-from cycletrain.recipes.base.rates import ScheduledRates
-from cycletrain.recipes.base.shares import Shares
-from cycletrain.recipes.base.terms import NetworkSetup, Term
-from cycletrain.recipes.base.updater import RecipeUpdater, SteppedByHand
+from cycletrain.recipes.base.terms import NetworkSetup, Shares, Term
+from cycletrain.recipes.base.updater import RecipeUpdater, ScheduledRates, SteppedByHand
 
 logger = logging.getLogger(__name__)
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,20 +22,22 @@ from cycletrain.errors import Refusal, refuse_all
 from cycletrain.evaluation.linear import linear_scores, sums_of
 from cycletrain.evaluation.pairs import Pairs
 from cycletrain.evaluation.protocol import Score, at_8_bits, size_problems
-from cycletrain.images.arrays import ImagePair
+from cycletrain.images.arrays import ImagePair, peak
 from cycletrain.images.pixels import Color, to_pixels, to_tensor
-from cycletrain.recipes import Recipe
+from cycletrain.images.resize import bicubic_down
+from cycletrain.recipes import Recipe, ToneCurves
+from cycletrain.recipes.base.tones import tones_of
+from cycletrain.runs.checkpoint import RECORD_KEY
 from cycletrain.training.build import own_data
 from cycletrain.training.build.calibration import aligned, begin_from, calibrate
 from cycletrain.training.build.held_out import held_out_places
-from cycletrain.training.build.hooks import written
+from cycletrain.training.build.plugins import written
 from cycletrain.training.build.samplers import make_batches
 from cycletrain.training.build.sources import UNRELATED, Sources, read_sources, read_validation
 from cycletrain.training.build.start import Start
-from cycletrain.training.build.tones import IMAGES_FOR_TONES, fit_tones
-from cycletrain.training.build.validation_lr import PAIRS_TO_CHECK, require_validation_lr
 
 logger = logging.getLogger(__name__)
+
 
 _MOST_FOR_LINEAR = 32
 _Item = TypeVar("_Item")
@@ -232,3 +235,60 @@ def _digest(settings: Settings, sources: Sources) -> str:
         *(("lr", image.name, *image.size) for image in sources.unpaired_lr),
     ]
     return hashlib.sha256(repr(listing).encode()).hexdigest()
+
+
+PAIRS_TO_CHECK = 8
+# In 8-bit levels. Antialiased bicubic resizers differ by their rounding, and at the border.
+_TOLERANCE, _BORDER = 0.6, 2
+
+
+def require_validation_lr(start: Start, training_pairs: Iterable[ImagePair]) -> None:
+    """Refuse `data.val_hr` without `data.val_lr`, unless the supplied training LR is bicubic too.
+
+    Validation LR would be made by bicubic, and `best/` would be chosen for another task than the user's.
+    """
+    data, scale = start.settings.data, start.settings.scale
+    if not data.val_hr or data.val_lr:
+        return
+    if scale == 1 and start.checkpoint is None:
+        raise Refusal(
+            "At scale=1 the inputs for data.val_hr cannot be made from it. Name them with data.val_lr."
+        )
+    other = next((pair for pair in training_pairs if not _is_bicubic(pair, scale)), None)
+    if other is None:
+        return
+    problem = (
+        f"data.val_hr has no data.val_lr, so validation would score bicubic LR. But the training LR of "
+        f"{other.name} is not bicubic, so that is another task. Name the partners with data.val_lr"
+    )
+    if start.checkpoint is None:
+        raise Refusal(f"{problem}, or drop data.val_hr to hold out some training pairs.")
+    if start.checkpoint[RECORD_KEY]["config"]["data"]["val_lr"]:
+        raise Refusal(f"{problem}.")
+    logger.warning("%s. The run goes on as it was started.", problem)
+
+
+def _is_bicubic(pair: ImagePair, scale: int) -> bool:
+    errors = 255 * (pair.lr / peak(pair.lr) - bicubic_down(pair.hr, scale) / peak(pair.hr))
+    inside = errors[_BORDER:-_BORDER, _BORDER:-_BORDER]
+    return bool(np.sqrt(np.square(inside if inside.size else errors).mean()) <= _TOLERANCE)
+
+
+IMAGES_FOR_TONES = 200
+
+
+def fit_tones(recipe: Recipe, lr: Iterable[Tensor], hr: Iterable[Tensor]) -> None:
+    """The images, each 1 x C x H x W, are read only if the recipe has curves to fit."""
+    found = [module for module in recipe.modules() if isinstance(module, ToneCurves) and module.match]
+    if not found:
+        return
+    sides = list(map(tones_of, lr)), list(map(tones_of, hr))
+    for curves in found:
+        curves.fit(*sides)
+        if curves.amount:
+            logger.info("The two sets' tones are matched by %.0f%%.", 100 * curves.amount)
+        else:
+            logger.info(
+                "The two sets' tones differ no more than their scenes do, so they are kept. To match them "
+                "all the same, set recipe.match_tones=true."
+            )

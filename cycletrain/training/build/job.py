@@ -16,10 +16,10 @@ from cycletrain.images.pixels import CHANNELS
 from cycletrain.recipes import Recipe
 from cycletrain.runs.loading import load_plain
 from cycletrain.training.build.data import Data, load_data
-from cycletrain.training.build.hardware import Hardware
 from cycletrain.training.build.plugins import make_callbacks
 from cycletrain.training.build.recipe import assemble_recipe
 from cycletrain.training.build.start import Start
+from cycletrain.training.hardware import Hardware
 
 
 @dataclass(frozen=True)

@@ -18,8 +18,8 @@ from cycletrain.images.similarity import SSIM_WINDOW
 from cycletrain.recipes import Recipe
 from cycletrain.recipes.base.recipe import LOGGED_BY_NAME, LOGGED_PER_NETWORK
 from cycletrain.recipes.base.terms import NetworkSetup, Optimization, Term
-from cycletrain.training.build.hooks import refuse_uncalled_hooks
 from cycletrain.training.build.networks import make_network
+from cycletrain.training.build.plugins import refuse_uncalled_hooks
 from cycletrain.training.build.start import Start
 
 _FUSED = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)

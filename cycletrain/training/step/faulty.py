@@ -7,17 +7,17 @@ import torch
 from torch import Tensor
 
 from cycletrain.bugs.live import make_fault
-from cycletrain.engine.fast.declining import Unfreezable
-from cycletrain.engine.fast.trials import Trials
+from cycletrain.engine.fast.fallback import NeedsPython
+from cycletrain.engine.fast.state import Trials
 from cycletrain.engine.meter import PREFIX
 from cycletrain.errors import Refusal
 from cycletrain.patching import replaced
 from cycletrain.training.build.job import Job
-from cycletrain.training.step.stepper import Stepper
+from cycletrain.training.step.runner import StepRunner
 
 
-class FaultyStepper(Stepper):
-    """Always by the plain route. Each step is first made without the bug, and undone."""
+class FaultyRunner(StepRunner):
+    """Always by the plain version. Each step is first made without the bug, and undone."""
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
@@ -30,7 +30,7 @@ class FaultyStepper(Stepper):
     def __call__(self, step: int) -> object:
         self._rebalance(step)
         right = self._right_gradients(step) if self._measuring else {}
-        self._recipe.updater.note_rates(self._plain.managed.optimizers.values())
+        self._recipe.updater.note_rates(self._plain.control.optimizers.values())
         with self._noting() as found, self._fault.injected(step):
             result = self._plain()
         if self._first and not self._fault.has_struck:
@@ -50,9 +50,9 @@ class FaultyStepper(Stepper):
         left = {parameter: parameter.grad for parameter in self._recipe.parameters()}
         try:
             with Trials(self._plain, step).undone(), self._noting() as found:
-                self._plain.managed.abandon()
+                self._plain.control.abandon()
                 self._plain()
-        except Unfreezable as reason:
+        except NeedsPython as reason:
             raise Refusal(f"bug={self._name} cannot go into this recipe: {reason.cause}.") from reason
         for parameter, grad in left.items():
             parameter.grad = grad
@@ -63,7 +63,7 @@ class FaultyStepper(Stepper):
         """Each network's gradients, unscaled and not yet clipped."""
         updater, found = self._recipe.updater, dict[str, Tensor]()
         names, call_hook = (
-            {id(each): name for name, each in self._plain.managed.optimizers.items()},
+            {id(each): name for name, each in self._plain.control.optimizers.items()},
             updater.call_hook,
         )
 
@@ -71,7 +71,7 @@ class FaultyStepper(Stepper):
             call_hook(hook, *arguments)
             if hook == "on_before_optimizer_step":
                 name = names[id(arguments[0])]
-                parameters = self._plain.managed.parameters()[name]
+                parameters = self._plain.control.parameters()[name]
                 grads = [torch.zeros_like(each) if each.grad is None else each.grad for each in parameters]
                 found[name] = found.get(name, 0) + torch.cat([each.flatten().double() for each in grads])
 

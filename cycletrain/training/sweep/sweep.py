@@ -19,6 +19,7 @@ from cycletrain.errors import Refusal, cause_of, refuse_all
 from cycletrain.runs.folder import RunFolder
 from cycletrain.runs.jobs import JOBS, JobRecord, read_jobs
 from cycletrain.training.sweep.board import Board
+from cycletrain.training.sweep.job import JobFailed, StopFile, Task, defining_words
 from cycletrain.training.sweep.plugins import (
     LOCAL_LAUNCHERS,
     class_of,
@@ -28,8 +29,6 @@ from cycletrain.training.sweep.plugins import (
     steer_optuna,
     threads_for_each,
 )
-from cycletrain.training.sweep.stopping import StopFile
-from cycletrain.training.sweep.task import JobFailed, Task, defining_words
 
 if TYPE_CHECKING:
     from cycletrain.distributed.cluster import Cluster

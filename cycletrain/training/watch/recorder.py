@@ -19,18 +19,22 @@ from cycletrain.reports.verdict import MADE_LR, compare_with_baselines
 from cycletrain.runs.checkpoint import RECORD_KEY, Record
 from cycletrain.runs.folder import RunFolder
 from cycletrain.runs.metrics_file import MetricsFile, read_rows
-from cycletrain.training.build.hooks import IN_VALIDATION, written
 from cycletrain.training.build.job import Job
-from cycletrain.training.step.stepper import Stepper
+from cycletrain.training.build.plugins import IN_VALIDATION, written
+from cycletrain.training.callbacks.health import CriticWatch, OmissionWatch, SkipWatch
+from cycletrain.training.callbacks.progress import ProgressBar, Stopwatch
+from cycletrain.training.loggers import WandbRunLogger
+from cycletrain.training.results import (
+    Patience,
+    beats_best,
+    describe_scores,
+    needs_its_monitor,
+    require_monitor,
+    write_results,
+)
+from cycletrain.training.step.runner import StepRunner
+from cycletrain.training.validator import Validation, Validator
 from cycletrain.training.watch import user_validation
-from cycletrain.training.watch.critic import CriticWatch
-from cycletrain.training.watch.omissions import OmissionWatch
-from cycletrain.training.watch.progress import ProgressBar, Stopwatch
-from cycletrain.training.watch.results import describe_scores, write_results
-from cycletrain.training.watch.skips import SkipWatch
-from cycletrain.training.watch.steering import Patience, beats_best, needs_its_monitor, require_monitor
-from cycletrain.training.watch.tracking import Tracker
-from cycletrain.training.watch.validation import Validation, Validator
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +47,7 @@ class Recorder:
         job: Job,
         settings: Settings,
         validator: Validator,
-        tracker: Tracker,
+        tracker: WandbRunLogger,
         loggers: list[Logger],
         record: Record,
     ) -> None:
@@ -62,12 +66,12 @@ class Recorder:
         self._deadline = time.monotonic() + seconds_of(settings.max_time) if settings.max_time else None
         self._stopwatch = Stopwatch(job.hardware.device, record["timed_steps"], record["timed_seconds"])
         self._progress: ProgressBar | None = None
-        self._stepper: Stepper | None = None
+        self._stepper: StepRunner | None = None
         self.omissions = OmissionWatch(job.recipe, settings, job.start.step)
         self.scores: dict[str, float] = {}
         """Of the weights that were saved last."""
 
-    def begin(self, trainer: Trainer, stepper: Stepper) -> None:
+    def begin(self, trainer: Trainer, stepper: StepRunner) -> None:
         step, steps, self._stepper = trainer.global_step, self.settings.steps, stepper
         self._skips = SkipWatch(self._recipe, stepper.terms_with_broken_gradients, step, steps)
         self._critic = CriticWatch(step)

@@ -11,7 +11,7 @@ from lightning.pytorch.trainer.states import RunningStage
 from cycletrain.engine.tally import Count, Tally
 from cycletrain.evaluation.protocol import inference
 from cycletrain.recipes.base.recipe import USERS, Recipe
-from cycletrain.training.build.hooks import written
+from cycletrain.training.build.plugins import written
 
 
 def call_hook(trainer: Trainer, name: str, *arguments: Any) -> None:

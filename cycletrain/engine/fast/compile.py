@@ -17,9 +17,9 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 
 from cycletrain.distributed.averaging import withholding_averages
-from cycletrain.engine.fast.declining import Declined, Unfreezable
-from cycletrain.engine.fast.survey import OWN_EXCHANGE
-from cycletrain.engine.managed import Managed
+from cycletrain.engine.control import UpdaterControl
+from cycletrain.engine.fast.capture import OWN_EXCHANGE
+from cycletrain.engine.fast.fallback import FallbackReason, NeedsPython
 
 _CONVOLUTIONS = (torch.ops.aten.convolution.default, torch.ops.aten.convolution_backward.default)
 
@@ -35,14 +35,14 @@ class _Phase:
     needed_later: set[Node]
 
 
-class TracedStep:
+class CompiledStep:
     """Everything that `step` does, except inside `updater.step()`, whose report it must not read.
 
     `state` is every tensor that the step changes or differentiates. Tracing runs the step once, for real.
     """
 
-    def __init__(self, step: Callable[[], object], managed: Managed, state: list[Tensor]) -> None:
-        self._managed = managed
+    def __init__(self, step: Callable[[], object], control: UpdaterControl, state: list[Tensor]) -> None:
+        self._control = control
         ends: list[int] = []
         counts: list[dict[str, int]] = []
 
@@ -51,17 +51,17 @@ class TracedStep:
 
             def note_update() -> None:
                 ends.append(_nodes_so_far())
-                gradients = managed.take_gradients()
+                gradients = control.take_gradients()
                 counts.append({owner: len(grads) for owner, grads in gradients.items()})
                 found.extend(grad for grads in gradients.values() for grad in grads)
 
-            with managed.withholding_steps(note_update), withholding_averages(_refuse_average):
+            with control.withholding_steps(note_update), withholding_averages(_refuse_average):
                 step()
             return found
 
         self._graph = make_fx(traced)(*state)
         if any(getattr(node.target, "namespace", "") == "c10d" for node in self._graph.graph.nodes):
-            raise Unfreezable(*OWN_EXCHANGE)
+            raise NeedsPython(*OWN_EXCHANGE)
         *nodes, output = self._graph.graph.nodes
         self._graph.graph.eliminate_dead_code()
         self._state = dict(zip(nodes[: len(state)], state, strict=True))
@@ -101,7 +101,7 @@ class TracedStep:
             with torch.no_grad(), warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # The compiler's advice is about its own internals.
                 values.update(zip(phase.outputs, phase.run(*map(values.get, phase.inputs)), strict=True))
-            self._managed.give_gradients(
+            self._control.give_gradients(
                 {
                     owner: [None if node is None else values[node] for node in nodes]
                     for owner, nodes in phase.gradients.items()
@@ -110,7 +110,7 @@ class TracedStep:
             # Before the update, which needs memory of its own.
             values = {node: values[node] for node in phase.needed_later if node in values}
             if phase.gradients:
-                self._managed.updater.step()
+                self._control.updater.step()
 
 
 def _cut(
@@ -131,7 +131,7 @@ def _cut(
 
 
 def _refuse_average(_: Tensor) -> None:
-    raise Declined(
+    raise FallbackReason(
         "a loss needs statistics of all the ranks' samples",
         "On one device it is. compile=false skips the attempt.",
     )

@@ -12,13 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from cycletrain.data.batches import BatchSource
-from cycletrain.engine.fast.agreement import Outcome, Reading
-from cycletrain.engine.fast.declining import Unfreezable
-from cycletrain.engine.fast.subject import Change, Subject
+from cycletrain.engine.control import UpdaterControl
+from cycletrain.engine.fast.fallback import NeedsPython
+from cycletrain.engine.fast.state import Change, Outcome, PlainStep, Reading
 from cycletrain.engine.fast.watcher import Watcher
 from cycletrain.engine.internals import tree_map_only
 from cycletrain.engine.lightning import standing_at
-from cycletrain.engine.managed import Managed
 from cycletrain.engine.meter import PREFIX as GRADIENTS
 from cycletrain.patching import replaced
 from cycletrain.recipes.base.recipe import USERS, Recipe
@@ -29,13 +28,13 @@ Autocast = Callable[[], AbstractContextManager[object]]
 _HORIZON = 10_000
 
 
-class PlainStep(Subject):
+class RecipeStep(PlainStep):
     def __init__(
         self, recipe: Recipe, batches: BatchSource, autocast: Autocast, steps: int, *, weighing: bool
     ) -> None:
         """With `weighing`, the run's length decides whether it is compiled."""
         self.recipe, self.batches, self._autocast = recipe, batches, autocast
-        self.managed, self.device = Managed(recipe.updater), recipe.device
+        self.control, self.device = UpdaterControl(recipe.updater), recipe.device
         self._steps, self._weighing, self._halved = steps, weighing, False
         parameters = list(inspect.signature(recipe.training_step).parameters.values())[1:2]
         self._numbered = any(each.default is each.empty or each.name == "batch_idx" for each in parameters)
@@ -77,9 +76,9 @@ class PlainStep(Subject):
 
     def require_freezable(self, step: int) -> None:
         if self.recipe.updater.by_hand:
-            raise Unfreezable("it steps self.optimizers() by hand", "Write it with self.updater.")
+            raise NeedsPython("it steps self.optimizers() by hand", "Write it with self.updater.")
         if self.variant(step) is None:
-            raise Unfreezable(
+            raise NeedsPython(
                 f"{type(self.recipe).__name__} declares no `variant` beside its training_step",
                 'If it always takes the same branches, add `def variant(self, step): return "plain"`.',
             )
@@ -88,7 +87,7 @@ class PlainStep(Subject):
     def keeping(self, step: int) -> Iterator[None]:
         # As they stand, because a hook may have changed them.
         rates = [
-            (group, group["lr"]) for each in self.managed.optimizers.values() for group in each.param_groups
+            (group, group["lr"]) for each in self.control.optimizers.values() for group in each.param_groups
         ]
         try:
             yield
@@ -101,7 +100,7 @@ class PlainStep(Subject):
     @contextmanager
     def standing_at(self, step: int) -> Iterator[None]:
         self.recipe.tally.take()
-        for name, optimizer in self.managed.optimizers.items():
+        for name, optimizer in self.control.optimizers.items():
             rates = self.recipe.scheduled_rates[name].scheduled(step)
             for group, rate in zip(optimizer.param_groups, rates, strict=False):
                 group["lr"] = rate

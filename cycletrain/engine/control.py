@@ -1,4 +1,4 @@
-"""Reaching into an Updater, so that a trial or a compiled graph can stand in for its calls. Not public."""
+"""Access to an Updater's inner state, so that a trial or a compiled graph can stand in for its calls."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from cycletrain.engine import internals
-from cycletrain.engine.fast.declining import Declined
+from cycletrain.engine.fast.fallback import FallbackReason
 from cycletrain.engine.updater import StepReport, Updater
 from cycletrain.patching import replaced
 
@@ -18,10 +18,10 @@ Gradients: TypeAlias = dict[str, list[Tensor | None]]
 
 class _NoReport:
     def __getattr__(self, name: str) -> NoReturn:
-        raise Declined(f"it reads {name} from the report of updater.step()", "Leave the report unread.")
+        raise FallbackReason(f"it reads {name} from the report of updater.step()", "Leave the report unread.")
 
 
-class Managed:
+class UpdaterControl:
     def __init__(self, updater: Updater) -> None:
         self.updater, self.optimizers = updater, updater._optimizers
         self._pending, self._scaler, self._parameters = updater._pending, updater._scaler, updater._parameters

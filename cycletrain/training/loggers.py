@@ -16,9 +16,10 @@ from cycletrain.evaluation.samples import sample_strip
 from cycletrain.runs.folder import RunFolder
 from cycletrain.runs.metrics_file import Row
 from cycletrain.runs.wandb_record import WandbRecord
-from cycletrain.training.watch.validation import Validation
+from cycletrain.training.validator import Validation
 
 logger = logging.getLogger(__name__)
+
 
 Mode: TypeAlias = Literal["online", "offline", "disabled"]
 
@@ -47,7 +48,7 @@ def _logged_in() -> bool:
         return False
 
 
-class Tracker:
+class WandbRunLogger:
     def __init__(self, settings: Settings, mode: Mode, record: WandbRecord, precision: str) -> None:
         self._run: wandb.Run | None = None
         self._settings, self._folder, self._record = settings, RunFolder(Path(settings.run_dir)), record
@@ -138,7 +139,7 @@ class Tracker:
             self._run.log(row, step=step, commit=True)
             self._step = step
 
-    def __enter__(self) -> "Tracker":
+    def __enter__(self) -> "WandbRunLogger":
         return self
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from cycletrain.engine.fast.declining import Declined
+from cycletrain.engine.fast.fallback import FallbackReason
 from cycletrain.engine.fast.slots import Slot
 from cycletrain.engine.internals import can_skip_on_device, has_step_hooks
 
@@ -87,14 +87,14 @@ def _frozen_by_graph(optimizer: Optimizer, stepped: list[Tensor]) -> object:
 def require_fused(optimizers: Mapping[str, Optimizer]) -> None:
     for owner, optimizer in optimizers.items():
         if not can_skip_on_device(optimizer):
-            raise Declined(
+            raise FallbackReason(
                 f"the {owner}'s optimiser ({type(optimizer).__name__}) is not fused",
                 "Adam, AdamW and SGD are with fused=True, and so is our Muon.",
             )
         if has_step_hooks(optimizer) or not type(optimizer).step.__module__.startswith(
             ("torch.", "cycletrain.")
         ):
-            raise Declined(
+            raise FallbackReason(
                 f"the {owner}'s optimiser runs Python of its own at each step",
                 "Use a stock optimiser without step hooks.",
             )

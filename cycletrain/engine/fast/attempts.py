@@ -1,16 +1,16 @@
-"""The faster ways of making a step, each of which proves itself against the plain way, or raises."""
+"""Guards, compiles and captures a step. Each attempt verifies its result, or raises the reason why not."""
 
 import logging
 
 import torch
 
-from cycletrain.engine.fast.capture import CudaGraphs, Recording, Step
-from cycletrain.engine.fast.check import Check
-from cycletrain.engine.fast.declining import Declined, Uncheckable, changes_itself
+from cycletrain.engine.fast.capture import CapturedStep, CudaGraphs, Step
+from cycletrain.engine.fast.compile import CompiledStep
+from cycletrain.engine.fast.fallback import FallbackReason, TryLater, changes_itself
 from cycletrain.engine.fast.guard import Condition, Guard, StepNumber
-from cycletrain.engine.fast.rates import optimizer_slots, require_fused
-from cycletrain.engine.fast.tracing import TracedStep
-from cycletrain.engine.fast.trials import Trials
+from cycletrain.engine.fast.optimizers import optimizer_slots, require_fused
+from cycletrain.engine.fast.state import Trials
+from cycletrain.engine.fast.verify import Verification
 from cycletrain.engine.fast.watcher import Watcher
 
 logger = logging.getLogger(__name__)
@@ -28,26 +28,31 @@ def guard_step(trials: Trials) -> Guard:
                 raise changes_itself(slot.name)
             for slot, old in changes:
                 if isinstance(old, int | float) and not slot.by_value:  # The real step must see the old one.
-                    raise Uncheckable(*changes_itself(slot.name).args)
+                    raise TryLater(*changes_itself(slot.name).args)
         except BaseException:
             first.undo()
             raise
-    return Guard([*watcher.slots, *optimizer_slots(trials.subject.managed.optimizers)], conditions)
+    return Guard([*watcher.slots, *optimizer_slots(trials.plain_step.control.optimizers)], conditions)
 
 
 def _watch(trials: Trials) -> tuple[Watcher, list[Condition]]:
-    subject, step, managed, conditions = (
-        trials.subject,
+    plain_step, step, control, conditions = (
+        trials.plain_step,
         trials.step,
-        trials.subject.managed,
+        trials.plain_step.control,
         list[Condition](),
     )
 
     def run(number: object) -> Watcher:
-        watcher = subject.watcher(stop=True)
+        watcher = plain_step.watcher(stop=True)
         try:
-            with trials.at(step), subject.numbered(number), managed.pretending_to_step(), watcher.watching():
-                subject()
+            with (
+                trials.at(step),
+                plain_step.numbered(number),
+                control.pretending_to_step(),
+                watcher.watching(),
+            ):
+                plain_step()
             if watcher.objection:  # The step has caught it.
                 raise watcher.objection
         except BaseException:
@@ -57,40 +62,40 @@ def _watch(trials: Trials) -> tuple[Watcher, list[Condition]]:
 
     try:
         return run(StepNumber(step, conditions)), conditions
-    except Declined:
+    except FallbackReason:
         raise
     except Exception:  # The step gives its number to something that takes only a real int.
         return run(step), [Condition(int, step)]
 
 
-def compile_step(trials: Trials, plain: Step) -> TracedStep | None:
+def compile_step(trials: Trials, plain: Step) -> CompiledStep | None:
     """None if the run is too short to repay compiling."""
-    subject, step = trials.subject, trials.step
+    plain_step, step = trials.plain_step, trials.step
     with trials.at(step):
-        traced = TracedStep(plain, subject.managed, trials.state(optimizers=False))
-    uses = subject.uses(step, trials.admits)
-    if uses is not None and not _repays(*traced.cost(), uses, subject.device):
+        traced = CompiledStep(plain, plain_step.control, trials.state(optimizers=False))
+    uses = plain_step.uses(step, trials.admits)
+    if uses is not None and not _repays(*traced.cost(), uses, plain_step.device):
         return None
 
-    check = Check(trials, trials.gradients, plain, plain)
+    verification = Verification(trials, trials.gradients, plain, plain)
     logger.info("Compiling the step. compile=false would skip this.")
     traced.compile()
-    check.judge(traced)
+    verification.verify(traced)
     return traced
 
 
-def capture_step(trials: Trials, graphs: CudaGraphs, plain: Step, run: Step) -> Recording:
+def capture_step(trials: Trials, graphs: CudaGraphs, plain: Step, run: Step) -> CapturedStep:
     """`run` is `plain`, or what has been compiled of it. No other graph may be holding memory."""
-    require_fused(trials.subject.managed.optimizers)
-    check = Check(trials, trials.updates, plain, run)
+    require_fused(trials.plain_step.control.optimizers)
+    verification = Verification(trials, trials.updates, plain, run)
     with trials.at(trials.step):
         graphs.warm_up(run, sealed=run is not plain)
     recording = record_step(trials, graphs, plain, run)
-    check.judge(recording, make_room=graphs.release)
+    verification.verify(recording, release_graphs=graphs.release)
     return recording
 
 
-def record_step(trials: Trials, graphs: CudaGraphs, plain: Step, run: Step) -> Recording:
+def record_step(trials: Trials, graphs: CudaGraphs, plain: Step, run: Step) -> CapturedStep:
     """Alone, for a step that has proved itself and then had to give its memory back."""
     with trials.at(trials.step):
         return graphs.record(run, sealed=run is not plain)

@@ -1,17 +1,20 @@
-"""Scoring a run's networks on its validation images."""
+"""Scoring a run's networks on its validation images, with our scores and the user's `metrics`."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from math import prod
 from statistics import fmean
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image
-from torch import nn
+from torch import Tensor, nn
+from torchmetrics import Metric
 
-from cycletrain.engine.fast.allocator import release_memory
+from cycletrain.engine.allocator import release_memory
 from cycletrain.errors import Refusal, refuse_all
 from cycletrain.evaluation import outputs
 from cycletrain.evaluation.kernel import kernel_plot
@@ -19,10 +22,9 @@ from cycletrain.evaluation.perceptual import PerceptualScores
 from cycletrain.evaluation.protocol import Score, can_score, mean_score, score
 from cycletrain.evaluation.resizer import Resizer
 from cycletrain.evaluation.samples import Crops, sample_crops
-from cycletrain.images.arrays import ImagePair
-from cycletrain.images.pixels import Color
+from cycletrain.images.arrays import ImagePair, Pixels
+from cycletrain.images.pixels import Color, as_floats, to_tensor
 from cycletrain.training.build.data import Data
-from cycletrain.training.watch.metrics import MetricFailed, UserMetrics
 
 _MOST_SAMPLES = 4
 _LR_BORDER = 1
@@ -99,7 +101,7 @@ class Validator:
         self,
         networks: Mapping[str, nn.Module],
         pairs: Iterable[ImagePair],
-        metrics: UserMetrics | None,
+        metrics: "UserMetrics | None",
         *,
         pictures: bool,
     ) -> Validation:
@@ -160,3 +162,60 @@ class Validator:
     def _with_learned_lr(self, networks: Mapping[str, nn.Module], pair: ImagePair, place: int) -> ImagePair:
         camera = Resizer(self._scale, False, networks["degenerator"], self._color, networks.get("noise"))
         return replace(pair, lr=camera(pair.hr, seed=place))
+
+
+class MetricFailed(Refusal):
+    pass
+
+
+class UserMetrics:
+    """A `Metric` sees every image and is then computed. Any other callable is averaged over the images."""
+
+    def __init__(self, metrics: Mapping[str, Callable[..., Any]]) -> None:
+        self._metrics = metrics
+        self._values: dict[str, list[float]] = defaultdict(list)
+        for metric in metrics.values():
+            if isinstance(metric, nn.Module):
+                metric.eval()
+            if isinstance(metric, Metric):
+                metric.distributed_available_fn = lambda: False  # The leader validates alone.
+
+    @torch.no_grad()
+    def update(self, output: Tensor, truth: Pixels, color: Color) -> None:
+        for name, metric in self._metrics.items():
+            pair = as_floats(output).clamp(0, 1), to_tensor(truth, color).to(output.device)
+            with _naming(name):
+                if isinstance(metric, nn.Module):
+                    metric.to(output.device)
+                if isinstance(metric, Metric):
+                    metric.update(*pair)
+                else:
+                    self._note(name, metric(*pair))
+
+    def take(self) -> dict[str, float]:
+        for name, metric in self._metrics.items():
+            if isinstance(metric, Metric):
+                with _naming(name):
+                    self._note(name, metric.compute())
+                metric.reset()
+        values, self._values = self._values, defaultdict(list)
+        return {f"val/{name}": fmean(each) for name, each in values.items()}
+
+    def _note(self, name: str, value: Any) -> None:
+        named = (
+            {f"{name}/{key}": each for key, each in value.items()}
+            if isinstance(value, Mapping)
+            else {name: value}
+        )
+        for key, each in named.items():
+            self._values[key].append(float(each))
+
+
+@contextmanager
+def _naming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise MetricFailed(
+            f"metrics.{name} must make one number of (prediction, target), each 1 x C x H x W, but: {error}"
+        ) from error

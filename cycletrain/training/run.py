@@ -22,19 +22,19 @@ from cycletrain.runs.folder import RunFolder
 from cycletrain.runs.yardstick import Yardstick
 from cycletrain.training.build.data import Data
 from cycletrain.training.build.destination import Destination, Member
-from cycletrain.training.build.hardware import Hardware
 from cycletrain.training.build.job import Job, explaining_channels, explaining_memory, prepare, send
 from cycletrain.training.build.plugins import make_loggers, make_metrics
 from cycletrain.training.build.start import Start, continue_in, find_start
+from cycletrain.training.build.wandb_run import plan_run, require_the_agents_project
+from cycletrain.training.hardware import Hardware
+from cycletrain.training.interruption import Interruption
+from cycletrain.training.loggers import Mode, WandbRunLogger, choose_mode
 from cycletrain.training.loop import Loop
 from cycletrain.training.ranks import follow
+from cycletrain.training.results import describe_scores, earlier_best, keep_initial_generator
 from cycletrain.training.trainer import fit
-from cycletrain.training.watch.interruption import Interruption
+from cycletrain.training.validator import Validator
 from cycletrain.training.watch.recorder import Recorder
-from cycletrain.training.watch.results import describe_scores, earlier_best, keep_initial_generator
-from cycletrain.training.watch.tracking import Mode, Tracker, choose_mode
-from cycletrain.training.watch.validation import Validator
-from cycletrain.training.watch.wandb_run import plan_run, require_the_agents_project
 
 logger = logging.getLogger(__name__)
 
@@ -151,7 +151,7 @@ def _open_run(
     if data.learned_validation and "made-lr" not in planned.tags:
         planned.tags = [*planned.tags, "made-lr"]
     has_all = start.step == settings.steps and planned.finished_at in (start.step, None)
-    tracker = Tracker(settings, "disabled" if has_all else wandb_mode, planned, job.hardware.precision)
+    tracker = WandbRunLogger(settings, "disabled" if has_all else wandb_mode, planned, job.hardware.precision)
     record = _record(start, settings, data, stack.enter_context(tracker).run_id)
     return Recorder(job, settings, validator, tracker, loggers, record)
 

@@ -5,9 +5,11 @@ import logging
 import multiprocessing
 import os
 import signal
+import threading
+import time
 import traceback
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,13 +22,12 @@ from cycletrain.config.keys import is_under, leaves
 from cycletrain.config.monitor import summary_key
 from cycletrain.config.overrides import key_of
 from cycletrain.errors import Refusal
+from cycletrain.files import replacing
 from cycletrain.runs.folder import RunFolder
-from cycletrain.runs.jobs import JobRecord, read_jobs
+from cycletrain.runs.jobs import JOBS, JobRecord, read_jobs
 from cycletrain.runs.yardstick import Yardstick
-from cycletrain.training.libraries import load_the_libraries
-from cycletrain.training.messages import show_messages
-from cycletrain.training.sweep.stopping import StopFile
-from cycletrain.training.watch.interruption import SIGNALS
+from cycletrain.training.interruption import SIGNALS
+from cycletrain.training.startup import load_the_libraries, show_messages
 
 if TYPE_CHECKING:
     from cycletrain.distributed.cluster import Cluster
@@ -132,8 +133,8 @@ class Task:
         job.write(self.folder)
         self._set_up_the_process()
         from cycletrain.training.build.destination import Member
-        from cycletrain.training.train import run_job
-        from cycletrain.training.watch.results import earlier_best
+        from cycletrain.training.results import earlier_best
+        from cycletrain.training.run import run_job
 
         name = " ".join(job.swept) or f"{self.folder.name}/{job.number}"
         member = Member(
@@ -185,3 +186,56 @@ def _digest(request: Request, folder: RunFolder) -> str:
         if is_under(key, ["max_time", "patience"]) or not is_under(key, _NOT_THE_JOB)
     }
     return hashlib.sha256(ascii((sorted(config.items()), folder.read_summary())).encode()).hexdigest()
+
+
+_SECONDS_BETWEEN_LOOKS = 0.1
+
+
+@dataclass(frozen=True)
+class StopFile:
+    """A file, and no signal, because the launchers do not say in which process a job runs."""
+
+    sweep: Path
+    launch: str
+
+    @property
+    def _path(self) -> Path:
+        return self.sweep / JOBS / f"{self.launch}.stop"
+
+    def signal(self) -> int:
+        """The number of the signal that has stopped the sweep, or 0."""
+        with suppress(OSError, ValueError):
+            return int(self._path.read_bytes())
+        return 0
+
+    @contextmanager
+    def on_a_signal(self) -> Iterator[None]:
+        """In the sweep's own process. It exits once the jobs have saved, or at a second signal."""
+
+        def restore() -> None:
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+
+        def stop(number: int, _: object) -> None:
+            restore()
+            RunFolder(self._path.parent).make()
+            with replacing(self._path) as file:
+                file.write(b"%d" % number)
+            while self._is_any_training():
+                time.sleep(_SECONDS_BETWEEN_LOOKS)
+            raise SystemExit(128 + number)
+
+        is_main = threading.current_thread() is threading.main_thread()
+        handlers = {number: signal.signal(number, stop) for number in SIGNALS if is_main}
+        try:
+            yield
+        finally:
+            restore()
+
+    def _is_any_training(self) -> bool:
+        try:
+            for job in read_jobs(self.sweep):
+                RunFolder(self.sweep / job.folder).require_idle()
+        except Refusal:
+            return True
+        return False

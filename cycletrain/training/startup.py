@@ -1,7 +1,20 @@
-"""Showing our log messages on the terminal, in a command's process or a launcher's worker."""
+"""What a process does before it trains: loading the libraries, and showing our log messages."""
 
+import gc
 import logging
 import sys
+from importlib import import_module
+
+
+def load_the_libraries() -> None:
+    """They make millions of objects that live for ever, which the collector would walk again and again."""
+    if "torch" not in sys.modules:
+        gc.disable()
+        try:
+            import_module("cycletrain.training.run")
+        finally:
+            gc.freeze()
+            gc.enable()
 
 
 class _AboveProgressBar(logging.Handler):

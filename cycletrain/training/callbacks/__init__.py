@@ -1,0 +1,1 @@
+"""Lightning callbacks: all that happens around a training step."""
