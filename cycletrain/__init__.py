@@ -12,7 +12,8 @@ if TYPE_CHECKING:
     from cycletrain.engine.lightning import lightning_updater
     from cycletrain.engine.updater import StepReport, Updater
     from cycletrain.inference.model import Model
-    from cycletrain.training.api import train
+    from cycletrain.training.api import build, train
+    from cycletrain.training.strategy import RecipeStrategy
 
 __version__ = "0.1.0"
 __all__ = [
@@ -20,9 +21,11 @@ __all__ = [
     "DoctorCallback",
     "Finding",
     "Model",
+    "RecipeStrategy",
     "StepReport",
     "Updater",
     "accelerate",
+    "build",
     "check_function",
     "lightning_updater",
     "train",
@@ -38,6 +41,8 @@ _HOMES = {
     "StepReport": "cycletrain.engine.updater",
     "Updater": "cycletrain.engine.updater",
     "accelerate": "cycletrain.engine.fast.accelerate",
+    "build": "cycletrain.training.api",
+    "RecipeStrategy": "cycletrain.training.strategy",
     "train": "cycletrain.training.api",
     "lightning_updater": "cycletrain.engine.lightning",
 }

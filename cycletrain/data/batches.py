@@ -1,6 +1,6 @@
 """The batch that a recipe is handed, put together from one sampler or several."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import torch
@@ -46,11 +46,20 @@ class BatchSource(Protocol):
     def current(self) -> Any: ...
 
 
+class StreamedBatches(BatchSource, Protocol):
+    def loading(self, steps: range) -> Iterable[int]:
+        """Yields each step once its batch is ready for `seek`."""
+        ...
+
+
 class Batches:
     steady = True
 
     def __init__(self, *samplers: Sampler) -> None:
         self._samplers = samplers
+
+    def loading(self, steps: range) -> Iterable[int]:
+        return steps
 
     def seek(self, step: int) -> None:
         for sampler in self._samplers:

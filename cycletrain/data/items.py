@@ -1,6 +1,10 @@
 """Batches from a user's own map-style Dataset."""
 
+import os
 import random
+import signal
+import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
@@ -10,16 +14,17 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
-from torch.utils.data import default_collate
+from torch.utils.data import DataLoader, Dataset, default_collate
 
 from cycletrain.data.draws import draw
 from cycletrain.errors import Refusal, first_line
 
 
-class ItemBatches:
-    """Every item comes once in each pass, in an order that the seed decides.
+class StepDataset(Dataset[Any]):
+    """A user's Dataset, seen as one batch for each step.
 
-    An item's own random numbers depend on the seed, the step and its place, so a resumed run sees the same.
+    Every item comes once in each pass, in an order that the seed decides. An item's own random numbers depend
+    on the seed, the step and its place, so they are the same in any worker and in a resumed run.
     """
 
     def __init__(
@@ -31,17 +36,59 @@ class ItemBatches:
         seed: int,
         batch_size: int,
         places: range,
-        device: torch.device,
     ) -> None:
         self._dataset, self._indices, self._finish = dataset, indices, finish
-        self._seed, self._batch_size, self._places, self._device = seed, batch_size, places, device
-        self._order, self._load = lru_cache(2)(self._shuffled), lru_cache(2)(self._collated)
+        self._seed, self._batch_size, self._places = seed, batch_size, places
+
+    def __getitem__(self, step: int) -> Any:
+        """A refusal is returned, because a DataLoader would bury its message in a traceback."""
+        seeds, items = draw(self._seed, step, torch.tensor(self._places)).tolist(), []
+        try:
+            for place, seed in zip(self._places, seeds, strict=True):
+                number, position = divmod(step * self._batch_size + place, len(self._indices))
+                index = self._indices[_shuffled(self._seed, number, len(self._indices))[position]]
+                items.append(load_item(self._dataset, index, seed % 2**32))
+            return self._finish(collate(items))
+        except Refusal as refusal:
+            return refusal
+
+
+@lru_cache(2)
+def _shuffled(seed: int, number: int, length: int) -> Any:
+    return np.random.default_rng([seed, number]).permutation(length)
+
+
+class ItemBatches:
+    """Loads a `StepDataset` through a DataLoader, into tensors on the device that keep their addresses."""
+
+    def __init__(self, batches: StepDataset, workers: int, device: torch.device) -> None:
+        self._batches, self._workers, self._device = batches, workers, device
+        self._loaded: dict[int, Any] = {}
         self._leaves: list[Any] = []
         self._layout: Any = None
         self.steady = True
 
+    def loading(self, steps: range) -> Iterator[int]:
+        # With a generator of its own, it takes no seed from the run's.
+        loader = DataLoader(
+            self._batches,
+            batch_size=None,
+            sampler=steps,
+            num_workers=self._workers,
+            collate_fn=_as_it_is,
+            worker_init_fn=_leave_signals_to_the_trainer,
+            generator=torch.Generator(),
+        )
+        for step, batch in zip(steps, loader, strict=True):
+            self._loaded = {step: batch}
+            yield step
+
     def seek(self, step: int) -> None:
-        leaves, layout = self._load(step)
+        if step not in self._loaded:  # The check of a fast step tries it on a later batch.
+            self._loaded[step] = self._batches[step]
+        if isinstance(batch := self._loaded[step], Refusal):
+            raise batch
+        leaves, layout = tree_flatten(batch)
         alike = layout == self._layout and all(
             isinstance(new, Tensor) and (new.shape, new.dtype) == (old.shape, old.dtype)
             for old, new in zip(self._leaves, leaves, strict=True)
@@ -62,17 +109,23 @@ class ItemBatches:
             [each.clone() if isinstance(each, Tensor) else each for each in self._leaves], self._layout
         )
 
-    def _shuffled(self, number: int) -> Any:
-        return np.random.default_rng([self._seed, number]).permutation(len(self._indices))
 
-    def _collated(self, step: int) -> tuple[list[Any], Any]:
-        items = []
-        for place, bits in zip(
-            self._places, draw(self._seed, step, torch.tensor(self._places)).tolist(), strict=True
-        ):
-            number, position = divmod(step * self._batch_size + place, len(self._indices))
-            items.append(load_item(self._dataset, self._indices[self._order(number)[position]], bits % 2**32))
-        return tree_flatten(self._finish(collate(items)))
+def _as_it_is(batch: Any) -> Any:
+    return batch
+
+
+def _leave_signals_to_the_trainer(_: int) -> None:
+    """Ctrl-C and a scheduler's SIGTERM reach the workers too. The trainer needs them until it has saved."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if sys.platform == "linux":
+
+        def exit_when_the_trainer_asks() -> None:
+            while signal.sigwaitinfo({signal.SIGTERM}).si_pid != os.getppid():
+                pass
+            os._exit(0)
+
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+        threading.Thread(target=exit_when_the_trainer_asks, daemon=True).start()
 
 
 def collate(items: list[Any]) -> Any:

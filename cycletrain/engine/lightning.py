@@ -44,10 +44,31 @@ def join_trainer(module: LightningModule) -> GradScaler | None:
         ) from error
 
     # It goes first, because callbacks ahead of it would see the previous count.
-    callbacks: list[Callback] = vars(trainer)["callbacks"]
+    callbacks = callbacks_of(trainer)
     if not any(isinstance(callback, _CountBatches) for callback in callbacks):
         callbacks.insert(0, _CountBatches())
     return getattr(trainer.precision_plugin, "scaler", None)
+
+
+def callbacks_of(trainer: Trainer) -> list[Callback]:
+    """The list itself, which Lightning documents but does not declare."""
+    return vars(trainer)["callbacks"]
+
+
+def place_after_step(checkpoint: dict[str, Any]) -> None:
+    """Sets the loop counters in a checkpoint to just after its last step, in an epoch that goes on.
+
+    Lightning resumes by where in its loop the checkpoint was saved: it may repeat a validation, count a batch
+    twice, or begin a new epoch. The counters have no public names.
+    """
+    if loop := checkpoint.get("loops", {}).get("fit_loop"):
+        step = checkpoint["global_step"]
+        loop["epoch_loop.state_dict"]["_batches_that_stepped"] = step
+        for name, count in (("epoch_loop.batch_progress", step), ("epoch_loop.val_loop.batch_progress", 0)):
+            loop[name] = {span: dict.fromkeys(loop[name][span], count) for span in ("total", "current")}
+            loop[name]["is_last_batch"] = False
+        begun = {"ready": 1, "started": 1, "processed": 0, "completed": 0}
+        loop["epoch_progress"], checkpoint["epoch"] = {"total": begun, "current": dict(begun)}, 0
 
 
 @contextmanager

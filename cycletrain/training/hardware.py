@@ -1,10 +1,14 @@
 """Which device a run uses, and in what precision."""
 
 import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.plugins import MixedPrecision, Precision
 from torch.amp import GradScaler
 
 from cycletrain.engine.device import best_device
 from cycletrain.errors import Refusal
+
+PRECISIONS = ("auto", "fp32", "bf16", "fp16")
 
 
 class Hardware:
@@ -18,12 +22,19 @@ class Hardware:
         elif precision == "bf16" and gpu and not has_bf16:
             raise Refusal(f"precision is bf16, which {self.name} does not support. Use fp16.")
         self.precision = precision
-        self.scaler = GradScaler(self.device.type) if precision == "fp16" else None
+
+    def precision_plugin(self) -> Precision:
+        """A plugin, because the Trainer's `precision` argument turns fp16 into bf16 on a CPU."""
+        if self.precision == "fp16":
+            return MixedPrecision("16-mixed", self.device.type, GradScaler(self.device.type))
+        return MixedPrecision("bf16-mixed", self.device.type) if self.precision == "bf16" else Precision()
 
     def autocast(self) -> torch.autocast:
         dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self.precision)
         # Cached weights would outlive a captured step's update.
         return torch.autocast(self.device.type, dtype, enabled=dtype is not None, cache_enabled=False)
 
-    def loss_scale(self) -> float | None:
-        return None if self.scaler is None else self.scaler.get_scale()
+
+def loss_scale(trainer: Trainer) -> float | None:
+    scaler = getattr(trainer.precision_plugin, "scaler", None)
+    return None if scaler is None else scaler.get_scale()

@@ -1,27 +1,76 @@
-"""The wandb run. It never prompts, and its failures never end the training."""
+"""metrics.csv and the wandb run, as Lightning loggers."""
 
 import logging
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import wandb
+from lightning.pytorch.loggers import Logger
 
 from cycletrain.config.monitor import summary_key
 from cycletrain.config.settings import Settings, WandbSettings
 from cycletrain.errors import Refusal
 from cycletrain.evaluation.samples import sample_strip
 from cycletrain.runs.folder import RunFolder
-from cycletrain.runs.metrics_file import Row
+from cycletrain.runs.metrics_file import MetricsFile, Row
 from cycletrain.runs.wandb_record import WandbRecord
-from cycletrain.training.validator import Validation
+from cycletrain.training.validator import Validation, Validator
 
 logger = logging.getLogger(__name__)
 
 
 Mode: TypeAlias = Literal["online", "offline", "disabled"]
+
+
+class RowLogger(Logger):
+    """Gathers what is logged into one row for each logged step. This base class writes nothing."""
+
+    comes_with_the_run = True
+    """Keeps it out of a recipe's `self.logger`, which is the first of the user's."""
+
+    def __init__(self, run_dir: str) -> None:
+        self._run_dir, self._row = run_dir, dict[str, float]()
+
+    @property
+    def name(self) -> str:
+        return ""
+
+    @property
+    def version(self) -> str:
+        return ""
+
+    @property
+    def save_dir(self) -> str:
+        return self._run_dir
+
+    def log_hyperparams(self, *_: Any, **__: Any) -> None:
+        """The run has stored its config already."""
+
+    def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        self._row |= {
+            name: value if isinstance(value, int) else float(value) for name, value in metrics.items()
+        }
+
+    def end_row(self, step: int) -> None:
+        row, self._row = self._row, {}
+        self.write(step, row)
+
+    def write(self, step: int, row: Row) -> None:
+        pass
+
+
+class MetricsLogger(RowLogger):
+    """Writes metrics.csv, after dropping the rows beyond `kept_step`."""
+
+    def __init__(self, folder: RunFolder, kept_step: int) -> None:
+        super().__init__(str(folder.path))
+        self._file = MetricsFile(folder.metrics, kept_step)
+
+    def write(self, step: int, row: Row) -> None:
+        self._file.append(step, row)
 
 
 def choose_mode(settings: WandbSettings) -> Mode:
@@ -48,8 +97,14 @@ def _logged_in() -> bool:
         return False
 
 
-class WandbRunLogger:
-    def __init__(self, settings: Settings, mode: Mode, record: WandbRecord, precision: str) -> None:
+class WandbRunLogger(RowLogger):
+    """Logs to the run's wandb run. It never prompts, and its failures never end the training."""
+
+    def __init__(
+        self, settings: Settings, mode: Mode, record: WandbRecord, precision: str, validator: Validator
+    ) -> None:
+        super().__init__(settings.run_dir)
+        self._validator = validator
         self._run: wandb.Run | None = None
         self._settings, self._folder, self._record = settings, RunFolder(Path(settings.run_dir)), record
         self._failed_to: set[str] = set()
@@ -104,7 +159,7 @@ class WandbRunLogger:
             first = max(self._step + 1, self._run.step)  # Online, the server says how far it got.
             for step, row in rows.items():
                 if step >= first:
-                    self.log(step, row, None)
+                    self._log(step, row, None)
 
     def upload(self, *, final: bool) -> None:
         """The saved weights and the best ones, each as a version of one artifact that serves as a MODEL."""
@@ -123,7 +178,11 @@ class WandbRunLogger:
                         artifact.add_file(str(path))
                     self._run.log_artifact(artifact, aliases=aliases)
 
-    def log(self, step: int, values: Mapping[str, float], validation: Validation | None) -> None:
+    def write(self, step: int, row: Row) -> None:
+        validated = any(name.startswith("val/") for name in row)
+        self._log(step, row, self._validator.latest if validated else None)
+
+    def _log(self, step: int, values: Mapping[str, float], validation: Validation | None) -> None:
         if self._run is None:
             return
         with self._tolerating("log"):

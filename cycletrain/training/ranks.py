@@ -5,12 +5,17 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 
+from lightning.pytorch.loggers.logger import DummyLogger
+
 from cycletrain.distributed.cluster import Cluster, SharedRefusal
 from cycletrain.distributed.launch import joined
 from cycletrain.errors import Refusal
-from cycletrain.training.build.job import explaining_memory, prepare, receive
+from cycletrain.training.build.job import explaining_memory, new_record, prepare, receive
 from cycletrain.training.build.start import Start
-from cycletrain.training.loop import Loop
+from cycletrain.training.callbacks.prepare import PrepareStep, StoreState
+from cycletrain.training.callbacks.ranks import ServeRankZero
+from cycletrain.training.callbacks.stopping import Stopping
+from cycletrain.training.loggers import RowLogger
 from cycletrain.training.trainer import fit
 
 
@@ -56,4 +61,8 @@ def _train(start: Start, cluster: Cluster) -> None:
     job = prepare(start, cluster)
     with cluster.together():
         pass  # The leader takes the run folder.
-    fit(Loop(job, None))
+    prepare_step, state = PrepareStep(job), StoreState(job, new_record(job))
+    ranks = ServeRankZero(job, prepare_step)
+    # As in Lightning, `self.logger` may be used on every rank, and only that of rank 0 writes.
+    loggers = [*(DummyLogger() for _ in start.settings.loggers), RowLogger(start.settings.run_dir)]
+    fit(job, ranks, [state, Stopping(job, ranks), prepare_step], loggers)

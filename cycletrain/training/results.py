@@ -94,6 +94,10 @@ def earlier_best(folder: RunFolder, monitor: str) -> str:
 _BASELINE, _SAME = "val/bicubic_psnr", 1e-3
 
 
+def starts_from_weights(settings: Settings) -> bool:
+    return bool(settings.init_from or settings.weights)
+
+
 def needs_its_monitor(settings: Settings) -> bool:
     """A run with nothing to validate on may keep the default."""
     return settings.monitor != DEFAULT_MONITOR or settings.patience is not None

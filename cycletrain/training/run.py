@@ -8,41 +8,52 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from cycletrain.config.compose import Request
-from cycletrain.config.monitor import summary_key
-from cycletrain.config.settings import FORMAT_VERSION, OWN_KEYS, Settings
+from cycletrain.config.settings import OWN_KEYS, Settings
 from cycletrain.config.targets import needs_trust
 from cycletrain.distributed.cluster import Cluster
 from cycletrain.distributed.spawn import spawned
 from cycletrain.errors import Refusal
-from cycletrain.evaluation.perceptual import PerceptualScores
 from cycletrain.recipes import Recipe
 from cycletrain.reports.verdict import compare_with_baselines
-from cycletrain.runs.checkpoint import RECORD_KEY, Record
+from cycletrain.runs.checkpoint import RECORD_KEY
 from cycletrain.runs.folder import RunFolder
+from cycletrain.runs.metrics_file import read_rows
 from cycletrain.runs.yardstick import Yardstick
+from cycletrain.training.attach import RecipeCallbacks
 from cycletrain.training.build.data import Data
 from cycletrain.training.build.destination import Destination, Member
-from cycletrain.training.build.job import Job, explaining_channels, explaining_memory, prepare, send
-from cycletrain.training.build.plugins import make_loggers, make_metrics
+from cycletrain.training.build.job import (
+    Job,
+    explaining_channels,
+    explaining_memory,
+    new_record,
+    prepare,
+    send,
+    to_store,
+)
+from cycletrain.training.build.plugins import IN_VALIDATION, make_loggers, written
 from cycletrain.training.build.start import Start, continue_in, find_start
 from cycletrain.training.build.wandb_run import plan_run, require_the_agents_project
+from cycletrain.training.callbacks.progress import ShowProgress
+from cycletrain.training.callbacks.ranks import ServeRankZero
+from cycletrain.training.callbacks.saving import SaveRun
+from cycletrain.training.callbacks.stopping import Interruption, Stopping
 from cycletrain.training.hardware import Hardware
-from cycletrain.training.interruption import Interruption
-from cycletrain.training.loggers import Mode, WandbRunLogger, choose_mode
-from cycletrain.training.loop import Loop
+from cycletrain.training.loggers import MetricsLogger, Mode, WandbRunLogger, choose_mode
 from cycletrain.training.ranks import follow
-from cycletrain.training.results import describe_scores, earlier_best, keep_initial_generator
+from cycletrain.training.results import (
+    Patience,
+    describe_scores,
+    earlier_best,
+    keep_initial_generator,
+    needs_its_monitor,
+    require_monitor,
+    starts_from_weights,
+)
 from cycletrain.training.trainer import fit
-from cycletrain.training.validator import Validator
-from cycletrain.training.watch.recorder import Recorder
+from cycletrain.training.validator import Validator, make_validator
 
 logger = logging.getLogger(__name__)
-
-
-class _Scores(dict[str, float]):
-    def __missing__(self, name: str) -> float:
-        """By summary.json's names too, as `psnr`."""
-        return {summary_key(key): value for key, value in self.items()}[name]
 
 
 @dataclass(frozen=True)
@@ -83,24 +94,56 @@ def _run_in(destination: Destination, request: Request, start: Start, launched: 
         send(cluster, start)
         job = prepare(start, cluster)
         with cluster.together():
-            _warn_of_unused_settings(request, start.settings, job.recipe)
-            recorder = _open_run(request, job, destination, wandb_mode, stack)
-        loop = Loop(
-            job, recorder, Interruption(destination.member.stop_signal) if destination.member else None
-        )
-        with explaining_channels(start.settings):
-            fit(loop)
-        # A complete run only has its results written again, in case a kill prevented that.
-        if job.recipe.global_step == start.step:
-            recorder.publish(start.step)
+            warn_of_unused_settings(request, start.settings, job.recipe)
+            validator = _check_last(job, destination)
+            loggers = make_loggers(start.settings)
+            folder = stack.enter_context(destination.claimed(start, job.recipe))
+            wandb = stack.enter_context(_open_run(request, job, destination, folder, wandb_mode, validator))
+            loggers += [MetricsLogger(folder, start.step if start.checkpoint else -1), wandb]
+            wandb.catch_up(rows := read_rows(folder.metrics))
+            job = replace(job, start=replace(start, settings=to_store(start.settings)))
 
-    settings, step = recorder.settings, job.recipe.global_step
+            record = new_record(job)
+            record["wandb_id"] = wandb.run_id
+            ours = RecipeCallbacks(job, validator, record)
+            ranks, patience = ServeRankZero(job, ours.prepare), Patience(start.settings, rows)
+            signals = Interruption(destination.member.stop_signal) if destination.member else None
+            stopping = Stopping(job, ranks, ours.scoring, patience, signals)
+            saving, progress = SaveRun(job, ours, stopping, wandb), ShowProgress(ours.metrics)
+        # In each hook they run in this order: a step is logged, saved and judged before the next is prepared.
+        callbacks = [
+            ours.state,
+            ours.metrics,
+            progress,
+            ours.health,
+            saving,
+            ours.scoring,
+            stopping,
+            ours.prepare,
+        ]
+        with explaining_channels(start.settings):
+            trainer = fit(job, ranks, callbacks, loggers, sanity_check=_validates_the_start(job, validator))
+        # A complete run only has its results written again, in case a kill prevented that.
+        if trainer.global_step == start.step:
+            saving.publish(trainer)
+    return _conclude(job, stopping, saving.scores)
+
+
+def _validates_the_start(job: Job, validator: Validator) -> bool:
+    """So that given weights compete for `best/`, and a faulty hook or monitor shows before the training."""
+    settings = job.start.settings
+    unproven = needs_its_monitor(settings) and settings.monitor not in validator.names
+    return bool(starts_from_weights(settings) or written([job.recipe], IN_VALIDATION) or unproven)
+
+
+def _conclude(job: Job, stopping: Stopping, scores: dict[str, float]) -> Result:
+    """Tells the user how the run has ended."""
+    settings, step = job.start.settings, job.recipe.global_step
     trust = ["trust=true"] if needs_trust(settings.stored()) else []
     command = shlex.join(["cycletrain", "train", f"resume={settings.run_dir}", *trust])
-    if loop.signal:
+    if stopping.signal:
         logger.info("Stopped and saved at step %d. Continue with: %s", step, command)
-        raise SystemExit(128 + loop.signal)
-    recorder.omissions.after_the_last_row()
+        raise SystemExit(128 + stopping.signal)
     if skipped := int(job.recipe.skipped_steps):
         logger.info(
             "%d of %d steps were skipped, because a gradient was not finite.", skipped, settings.steps
@@ -111,26 +154,21 @@ def _run_in(destination: Destination, request: Request, start: Start, launched: 
             "patience": f"patience stopped the run at step {step}, because {settings.monitor} had not "
             f"improved in {settings.patience} validations. To go on: {command} patience=null",
         }
-        logger.info(
-            "%s", why.get(recorder.stopped_by or "", f"A hook or a callback stopped the run at step {step}.")
-        )
+        logger.info("%s", why.get(stopping.cause, f"A hook or a callback stopped the run at step {step}."))
     if best := earlier_best(RunFolder(Path(settings.run_dir)), settings.monitor):
         logger.info("%s", best)
-    if warning := compare_with_baselines(recorder.scores, settings):
+    if warning := compare_with_baselines(scores, settings):
         logger.warning("%s", warning)
-    return Result(Path(settings.run_dir), _Scores(recorder.scores), settings, job.data.learned_validation)
+    return Result(Path(settings.run_dir), scores, settings, job.data.learned_validation)
 
 
-def _open_run(
-    request: Request, job: Job, destination: Destination, wandb_mode: Mode, stack: ExitStack
-) -> Recorder:
-    """Make the last checks, then take the folder and start the wandb run, both until `stack` closes."""
-    start, data = job.start, job.data
+def _check_last(job: Job, destination: Destination) -> Validator:
+    """Makes the checks that need the networks and the data, before anything is written."""
+    start, data, asked = job.start, job.data, job.start.settings
     _require_same_images(start, data)
-    asked = start.settings
-    perceptual = PerceptualScores(asked.perceptual_metrics, asked.perceptual.weights, "perceptual.weights")
-    validator = Validator(data, asked.scale, asked.color, make_metrics(asked), perceptual)
-    validator.rehearse(job.recipe.to(job.hardware.device).results())
+    validator = make_validator(job)
+    if start.checkpoint and not written([job.recipe, *job.callbacks], IN_VALIDATION):
+        require_monitor(asked, validator.names)  # A resumed run has no sanity check.
     if start.settings.patience and data.learned_validation:
         raise Refusal(
             "patience needs scores that compare, but this run validates on LR that it makes itself. "
@@ -139,10 +177,14 @@ def _open_run(
     if destination.member and (require_comparable := destination.member.require_comparable):
         scores = validator.validate(job.recipe.results()).scores
         require_comparable(Yardstick.of(scores, asked.stored(), made_lr=data.learned_validation))
-    loggers = make_loggers(start.settings)
-    folder = stack.enter_context(destination.claimed(start, job.recipe))
-    # Neither key is about the run itself, and trust must never come from a file.
-    settings = start.settings.model_copy(update={"resume": None, "trust": False})
+    return validator
+
+
+def _open_run(
+    request: Request, job: Job, destination: Destination, folder: RunFolder, mode: Mode, validator: Validator
+) -> WandbRunLogger:
+    """Writes the config, announces the run, and starts it in wandb."""
+    start, data, settings = job.start, job.data, to_store(job.start.settings)
     folder.write_config(settings.stored())
     if start.checkpoint is None:
         keep_initial_generator(folder, job.recipe, start)
@@ -151,9 +193,9 @@ def _open_run(
     if data.learned_validation and "made-lr" not in planned.tags:
         planned.tags = [*planned.tags, "made-lr"]
     has_all = start.step == settings.steps and planned.finished_at in (start.step, None)
-    tracker = WandbRunLogger(settings, "disabled" if has_all else wandb_mode, planned, job.hardware.precision)
-    record = _record(start, settings, data, stack.enter_context(tracker).run_id)
-    return Recorder(job, settings, validator, tracker, loggers, record)
+    return WandbRunLogger(
+        settings, "disabled" if has_all else mode, planned, job.hardware.precision, validator
+    )
 
 
 def _with_devices(request: Request, launched: Cluster) -> Request:
@@ -167,7 +209,7 @@ def _with_devices(request: Request, launched: Cluster) -> Request:
     return request.choosing("devices", launched.size)
 
 
-def _warn_of_unused_settings(request: Request, settings: Settings, recipe: Recipe) -> None:
+def warn_of_unused_settings(request: Request, settings: Settings, recipe: Recipe) -> None:
     if settings.data.dataset and request.chose("patch_size"):
         logger.warning("patch_size has no effect, because data.dataset makes the batches.")
     for name in OWN_KEYS:
@@ -183,19 +225,6 @@ def _require_same_images(start: Start, data: Data) -> None:
             "other images now, or data.val_hr was added or removed, which changes those held out. "
             f"Undo that, or start a new run with init_from={start.settings.resume}."
         )
-
-
-def _record(start: Start, settings: Settings, data: Data, wandb_id: str) -> Record:
-    earlier = start.checkpoint[RECORD_KEY] if start.checkpoint else {}
-    return Record(
-        format_version=FORMAT_VERSION,
-        config=settings.stored(),
-        training_images=data.digest,
-        wandb_id=wandb_id,
-        timed_steps=earlier.get("timed_steps", 0),
-        timed_seconds=earlier.get("timed_seconds", 0.0),
-        calibration=data.calibration.model_dump() if data.calibration else None,
-    )
 
 
 def _announce(recipe: Recipe, settings: Settings, hardware: Hardware, data: Data, step: int) -> None:

@@ -39,7 +39,7 @@ def train_twins(bug: Bug, overrides: list[str], config_dir: Path | None) -> dict
         try:
             scores = run_job(request, Member(folder.path, root.path.name, f"{bug.name}/{name}", name)).scores
             twins[name] = json_numbers(
-                {key: scores[key] for key in ("psnr", "ssim") if f"val/{key}" in scores}
+                {key: scores[f"val/{key}"] for key in ("psnr", "ssim") if f"val/{key}" in scores}
             )
         except Refusal:
             if not folder.failure.exists() or folder.failure.stat().st_mtime_ns == earlier:

@@ -25,6 +25,8 @@ from cycletrain.evaluation.samples import Crops, sample_crops
 from cycletrain.images.arrays import ImagePair, Pixels
 from cycletrain.images.pixels import Color, as_floats, to_tensor
 from cycletrain.training.build.data import Data
+from cycletrain.training.build.job import Job
+from cycletrain.training.build.plugins import make_metrics
 
 _MOST_SAMPLES = 4
 _LR_BORDER = 1
@@ -53,6 +55,7 @@ class Validator:
         pairs, learned_lr = data.validation, data.learned_validation
         self._pairs, self._scale, self._color, self._learned_lr = pairs, scale, color, learned_lr
         self._metrics, self._perceptual = UserMetrics(metrics), perceptual
+        self.latest: Validation | None = None
         self.names: set[str] = set()
         """Of the scores, once it has rehearsed."""
         refuse_all("The validation data", perceptual.size_problems(pairs.sources))
@@ -95,7 +98,9 @@ class Validator:
     def validate(self, networks: Mapping[str, nn.Module]) -> Validation:
         if not self._pairs:
             return Validation({}, {}, None)
-        return self._validate(networks, self._pairs.with_progress("Validating"), self._metrics, pictures=True)
+        pairs = self._pairs.with_progress("Validating")
+        self.latest = self._validate(networks, pairs, self._metrics, pictures=True)
+        return self.latest
 
     def _validate(
         self,
@@ -162,6 +167,15 @@ class Validator:
     def _with_learned_lr(self, networks: Mapping[str, nn.Module], pair: ImagePair, place: int) -> ImagePair:
         camera = Resizer(self._scale, False, networks["degenerator"], self._color, networks.get("noise"))
         return replace(pair, lr=camera(pair.hr, seed=place))
+
+
+def make_validator(job: Job) -> Validator:
+    """Builds the run's validator, and tries it on the networks before they are trained."""
+    asked = job.start.settings
+    perceptual = PerceptualScores(asked.perceptual_metrics, asked.perceptual.weights, "perceptual.weights")
+    validator = Validator(job.data, asked.scale, asked.color, make_metrics(asked), perceptual)
+    validator.rehearse(job.recipe.to(job.hardware.device).results())
+    return validator
 
 
 class MetricFailed(Refusal):

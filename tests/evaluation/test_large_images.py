@@ -11,7 +11,7 @@ from cycletrain.evaluation.protocol import score
 from cycletrain.images.arrays import ImagePair
 from cycletrain.images.resize import bicubic_down
 from cycletrain.networks import Compact
-from cycletrain.training.watch import recorder
+from cycletrain.training.callbacks import saving
 from tests.support import assert_same_weights, metrics, photo, succeed, tiny, train
 
 SEEN = []
@@ -31,7 +31,7 @@ def tiled(monkeypatch):
         monkeypatch.setattr(outputs, "_MOST_WHOLE", 0)
         monkeypatch.setattr(outputs, "_TILE", 64)
         monkeypatch.setattr(pairs, "_MOST_PIXELS_KEPT", 0)
-        monkeypatch.setattr(recorder, "_MANY_PIXELS", 0)
+        monkeypatch.setattr(saving, "_MANY_PIXELS", 0)
 
     return switch_on
 

@@ -16,7 +16,12 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 def measured(recipe, batch, how):
     attach(recipe, "cpu", GradScaler("cpu", init_scale=512.0))
-    getattr(TermGradients(recipe, lambda: recipe.training_step(batch), 1), how)()
+    gradients = TermGradients(recipe, lambda: recipe.training_step(batch), 1)
+    if how == "rehearse":
+        gradients.rehearse()
+    else:
+        with gradients.measuring():
+            recipe.training_step(batch)
     counts = recipe.tally.take().items()
     return {name.removeprefix("gradients/"): count.mean for name, count in counts if "gradients/" in name}
 

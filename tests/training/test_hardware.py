@@ -18,7 +18,9 @@ def test_auto_picks_the_gpu_and_its_best_precision(monkeypatch, gpu, bf16, expec
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: bf16)
     hardware = Hardware("auto")
     assert (hardware.device.type, hardware.precision) == expected
-    assert (hardware.scaler is not None) == (hardware.precision == "fp16")
+    assert (getattr(hardware.precision_plugin(), "scaler", None) is not None) == (
+        hardware.precision == "fp16"
+    )
     if gpu and not bf16:
         with pytest.raises(Refusal, match="the GPU does not support"):
             Hardware("bf16")

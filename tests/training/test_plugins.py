@@ -96,12 +96,19 @@ def test_a_recipe_needs_neither_images_nor_a_generator(tmp_path):
         ("+metrics.rows._target_=tests.recipes.own.total_variation", "metrics.rows must make one number"),
         ("+callbacks.bar._target_=lightning.pytorch.callbacks.TQDMProgressBar", "has its own progress bar"),
         ("+callbacks.net._target_=torch.nn.ReLU", "must be a lightning.pytorch Callback"),
-        ("+callbacks.rates._target_=lightning.pytorch.callbacks.LearningRateMonitor", "has no logger"),
     ],
 )
 def test_what_cannot_work_is_refused(tmp_path, word, message):
     assert message in refusal(*on_items(tmp_path / "run", "steps=2", word))
     assert not (tmp_path / "run").exists()
+
+
+def test_what_a_callback_gives_the_loggers_joins_the_row(tmp_path):
+    monitor = "+callbacks.rates._target_=lightning.pytorch.callbacks.LearningRateMonitor"
+    succeed(*on_items(tmp_path, "steps=4", "log_every=2", monitor))
+    rows = metrics(tmp_path)
+    assert [row["step"] for row in rows] == [1, 2, 4]
+    assert all(row["lr-Adam"] == row["train/generator/learning_rate"] for row in rows[1:])
 
 
 def test_metrics_are_of_the_validation_images(tmp_path, photos):
@@ -157,7 +164,7 @@ def test_train_leaves_the_callers_hydra_wandb_and_random_state_alone(tmp_path, p
         assert torch.equal(drawn, torch.get_rng_state())
         wandb.log({"later": 1})
     assert result.run_dir == tmp_path / "run"
-    assert result.scores["val/psnr"] == result.scores["psnr"] == summary(result.run_dir)["psnr"]
+    assert result.scores["val/psnr"] == summary(result.run_dir)["psnr"]
     assert [row["_step"] for row in wandb_history(result.run_dir)] == [1, 3]
     assert [row["later"] for row in wandb_history(tmp_path)] == [1]
     with pytest.raises(ValueError, match="The nearest valid key is steps"):

@@ -1,11 +1,13 @@
-"""Everything that a recipe's `training_step` leaves unsaid."""
+"""The base class of recipes: a LightningModule whose networks, losses and optimisers a config builds."""
 
 import logging
 from collections.abc import Callable, Hashable, Iterator, Mapping
+from multiprocessing.context import get_spawning_popen
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NoReturn, TypeVar
 
 import torch
-from lightning.pytorch import LightningModule
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.loggers import Logger
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -30,6 +32,11 @@ LOGGED_PER_NETWORK = ("loss", "ssim", "psnr", "learning_rate", "grad_norm")
 LOGGED_BY_NAME = {"noise": ("sigma",), "critic": ("real_score", "fake_score", "accuracy", "spread")}
 USERS = "logged:"
 """Marks in the tally what came through `self.log`."""
+NO_LIGHTNING_DDP = (
+    "Lightning's parallel strategies cannot train a recipe, because their wrapper rejects a backward pass "
+    "for one network alone. Use `cycletrain train devices=N`, or one device with "
+    "strategy=cycletrain.RecipeStrategy()."
+)
 
 Batch = TypeVar("Batch")
 
@@ -60,6 +67,8 @@ class Recipe(LightningModule):
         self.tally = Tally()
         self.term_hook: Callable[[str, str, Tensor], None] | None = None
         """Sees each network's name, term's name and weighted value while its graph is whole."""
+        self.on_attach: Callable[[Recipe, Trainer], None] | None = None
+        """Called with each Trainer that is given the recipe, before any hook."""
         self._served = 0
         self._dead_terms: set[str] = set()
         self.register_buffer("skipped_steps", torch.zeros((), dtype=torch.int64))
@@ -160,6 +169,37 @@ class Recipe(LightningModule):
         return None
 
     # Lightning's own words, made to go through the tally and the updater.
+
+    @property
+    def trainer(self) -> Trainer:
+        return super().trainer
+
+    @trainer.setter
+    def trainer(self, trainer: Trainer | None) -> None:
+        """Here, and not in a hook, because a subclass's hooks need not call `super()`."""
+        vars(LightningModule)["trainer"].fset(self, trainer)
+        if trainer is not None and self.on_attach:
+            self.on_attach(self, trainer)
+
+    @property
+    def loggers(self) -> list[Logger]:
+        """The user's own. metrics.csv and the command's wandb run get what `self.log` is given."""
+        return [each for each in super().loggers if not hasattr(type(each), "comes_with_the_run")]  # type: ignore[misc]
+
+    @property
+    def logger(self) -> Logger | None:
+        return next(iter(self.loggers), None)
+
+    def validation_step(self, *_: Any, **__: Any) -> Any:
+        """Override it to log metrics of your own. The standard scores are computed by a callback."""
+
+    def on_validation_model_zero_grad(self) -> None:
+        """Keeps the gradients, which a step may be accumulating."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        if get_spawning_popen() is not None:  # As ddp_spawn does, before the recipe has met its Trainer.
+            raise Refusal(NO_LIGHTNING_DDP)
+        return super().__getstate__()
 
     def log(self, name: str, value: Any, *_: Any, **options: Any) -> None:
         self.tally.add({USERS + name: as_logged(name, value, options, self.device)})
@@ -265,6 +305,11 @@ class Recipe(LightningModule):
         for rates in self.scheduled_rates.values():
             rates.follow_schedule(step)
         self.reseed(step)
+
+    def keep_rates_for_this_step(self) -> None:
+        """Takes a rate that `on_train_batch_start` has changed as meant for this step alone."""
+        for rates in self.scheduled_rates.values():
+            rates.keep_for_one_step()
 
     def reseed(self, step: int) -> None:
         """Set all that depends on the step's number alone: the random state, and the scheduled weights."""

@@ -124,6 +124,14 @@ class RecipeUpdater(Updater):
             update_scale(self._scaler)
         self._scaled_by_hand = False
 
+    def refuse_unused_loss(self, returned: object) -> None:
+        """Refuses a `training_step` that returns its loss, as under automatic optimisation."""
+        if isinstance(returned, Tensor | Mapping) and not self.used:
+            raise Refusal(
+                "training_step returned a loss and moved no network. A recipe steps for itself: call "
+                "self.updater.backward(loss, 'generator'), and then self.updater.step()."
+            )
+
     def note_rates(self, optimizers: Collection[Optimizer]) -> None:
         """A captured step runs no Python, so the trainer calls this too, just before each step."""
         for owner, optimizer in self._optimizers.items():

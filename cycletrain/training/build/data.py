@@ -14,9 +14,9 @@ from torch import Tensor
 from cycletrain.calibration.record import Calibration
 from cycletrain.config.settings import Settings
 from cycletrain.config.targets import build
-from cycletrain.data.batches import BatchSource, Degradation, Pair
+from cycletrain.data.batches import Degradation, Pair, StreamedBatches
 from cycletrain.data.draws import Draws
-from cycletrain.data.items import ItemBatches, load_item
+from cycletrain.data.items import ItemBatches, StepDataset, load_item
 from cycletrain.data.source import Source
 from cycletrain.errors import Refusal, refuse_all
 from cycletrain.evaluation.linear import linear_scores, sums_of
@@ -45,7 +45,7 @@ _Item = TypeVar("_Item")
 
 @dataclass(frozen=True)
 class Data:
-    batches: BatchSource
+    batches: StreamedBatches
     validation: Pairs
     validation_batches: Callable[[], Iterable[Any]]
     """For a `validation_step`: each image or item as a batch of one."""
@@ -88,13 +88,11 @@ def _from_dataset(start: Start, recipe: Recipe, device: torch.device, places: ra
     )
     held = held_out_places(len(dataset), len(dataset)) if holding else []
     indices = [index for index in range(len(dataset)) if index not in held] or held
-    sizes: dict[str, Any] = {
-        "seed": settings.seed,
-        "batch_size": settings.batch_size,
-        "places": places,
-        "device": device,
-    }
-    batches = ItemBatches(dataset, indices, partial(own_data.as_batch, settings, key), **sizes)
+    finish = partial(own_data.as_batch, settings, key)
+    steps = StepDataset(
+        dataset, indices, finish, seed=settings.seed, batch_size=settings.batch_size, places=places
+    )
+    batches = ItemBatches(steps, getattr(chosen, "workers", 0), device)
     batches.seek(0)
     if recipe.data_kind == "domains" and isinstance(batches.current(), Pair):
         items = partial(

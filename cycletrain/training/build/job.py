@@ -8,12 +8,13 @@ from dataclasses import dataclass
 import torch
 from lightning.pytorch import Callback
 
-from cycletrain.config.settings import Settings
+from cycletrain.config.settings import FORMAT_VERSION, Settings
 from cycletrain.distributed.cluster import Cluster, SharedRefusal
 from cycletrain.engine.device import free_device_memory
 from cycletrain.errors import Refusal, first_line
 from cycletrain.images.pixels import CHANNELS
 from cycletrain.recipes import Recipe
+from cycletrain.runs.checkpoint import RECORD_KEY, Record
 from cycletrain.runs.loading import load_plain
 from cycletrain.training.build.data import Data, load_data
 from cycletrain.training.build.plugins import make_callbacks
@@ -44,6 +45,25 @@ def prepare(start: Start, cluster: Cluster) -> Job:
     if len(set(cluster.gather(data.digest))) > 1:
         raise SharedRefusal("The training folders do not hold the same images on every machine.")
     return Job(start, cluster, hardware, recipe, data, callbacks)
+
+
+def new_record(job: Job) -> Record:
+    """What each of the run's checkpoints says about it."""
+    earlier = job.start.checkpoint[RECORD_KEY] if job.start.checkpoint else {}
+    return Record(
+        format_version=FORMAT_VERSION,
+        config=to_store(job.start.settings).stored(),
+        training_images=job.data.digest,
+        wandb_id="",
+        timed_steps=earlier.get("timed_steps", 0),
+        timed_seconds=earlier.get("timed_seconds", 0.0),
+        calibration=job.data.calibration.model_dump() if job.data.calibration else None,
+    )
+
+
+def to_store(settings: Settings) -> Settings:
+    """Without `resume` and `trust`. Neither is about the run, and trust must never come from a file."""
+    return settings.model_copy(update={"resume": None, "trust": False})
 
 
 def send(cluster: Cluster, start: Start) -> None:

@@ -10,6 +10,7 @@ from cycletrain.config.monitor import OUR_SCORES, PERCEPTUAL, summary_key
 from cycletrain.config.settings import Settings
 from cycletrain.config.targets import build, build_callable
 from cycletrain.errors import Refusal, refuse_all
+from cycletrain.recipes import Recipe
 
 _Kind = TypeVar("_Kind")
 # Ours, in metrics.csv or summary.json.
@@ -23,12 +24,12 @@ _TAKEN = {
 
 
 def make_callbacks(settings: Settings, recipe: LightningModule) -> list[Callback]:
+    """Builds those of the config. The recipe's own are only checked: Lightning asks for them itself."""
     named = _each("callbacks", settings.callbacks, Callback)
     own = recipe.configure_callbacks()
-    # Lightning would ask again, and put them ahead of the loop's own.
-    vars(recipe)["configure_callbacks"] = list
-    named |= {type(each).__name__: each for each in ([own] if isinstance(own, Callback) else own or ())}
-    refuse_unfit_callbacks(named)
+    refuse_unfit_callbacks(
+        named | {type(each).__name__: each for each in ([own] if isinstance(own, Callback) else own or ())}
+    )
     return list(named.values())
 
 
@@ -59,6 +60,7 @@ INSIDE_THE_STEP = (
     "on_before_zero_grad",
 )
 AROUND_THE_STEP = ("on_train_batch_start", "on_train_batch_end")
+WITH_A_VALIDATION_BATCH = ("validation_step", "on_validation_batch_start", "on_validation_batch_end")
 IN_VALIDATION = tuple(
     name for name in dir(LightningModule) if name.startswith(("on_validation_", "validation_step"))
 )
@@ -87,8 +89,7 @@ _NEVER_CALLED = {
         if name.startswith(("test_", "on_test_", "predict_", "on_predict_"))
     ),
 }
-_UNFIT_CALLBACKS = {
-    callbacks.ProgressBar: "A run has its own progress bar",
+UNFIT_CALLBACKS: dict[type[Callback], str] = {
     callbacks.GradientAccumulationScheduler: "Set accumulate",
     callbacks.StochasticWeightAveraging: "Set ema_decay",
     callbacks.LearningRateFinder: "Sweep optim.<network>.learning_rate",
@@ -96,11 +97,25 @@ _UNFIT_CALLBACKS = {
 }
 
 
+# Their hooks look at no batch.
+_NOT_THE_USERS = (callbacks.ProgressBar, callbacks.ModelCheckpoint, callbacks.Timer)
+
+
 def written(owners: Iterable[LightningModule | Callback], hooks: Sequence[str]) -> list[str]:
+    """Those of `hooks` that the user's recipe or callbacks define."""
     found = []
     for owner in owners:
-        base = Callback if isinstance(owner, Callback) else LightningModule
-        found += [hook for hook in hooks if getattr(type(owner), hook, None) is not getattr(base, hook, None)]
+        module = type(owner).__module__
+        if module.startswith("cycletrain.training.") or (
+            module.startswith("lightning.") and isinstance(owner, _NOT_THE_USERS)
+        ):
+            continue
+        base = Callback if isinstance(owner, Callback) else Recipe
+        found += [
+            hook
+            for hook in hooks
+            if getattr(type(owner), hook, None) is not getattr(base, hook, None) or hook in vars(owner)
+        ]
     return found
 
 
@@ -124,7 +139,9 @@ def refuse_unfit_callbacks(named: dict[str, Callback]) -> None:
     problems = [
         f"callbacks.{name} is a {kind.__name__}, which cannot work in a run. {remedy}."
         for name, callback in named.items()
-        for kind, remedy in _UNFIT_CALLBACKS.items()
+        for kind, remedy in (
+            UNFIT_CALLBACKS | {callbacks.ProgressBar: "A run has its own progress bar"}
+        ).items()
         if isinstance(callback, kind)
     ]
     refuse_all("The callbacks", problems)

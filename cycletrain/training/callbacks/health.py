@@ -2,15 +2,53 @@
 
 import logging
 from collections.abc import Callable, Mapping
+from typing import Any
+
+from lightning.pytorch import Trainer
 
 from cycletrain.config.settings import Settings
 from cycletrain.engine.tally import Count
 from cycletrain.engine.updater import MIN_LOSS_SCALE
 from cycletrain.errors import Refusal
 from cycletrain.recipes.base.recipe import USERS, Recipe
+from cycletrain.training.build.job import Job
 from cycletrain.training.build.recipe import untrained_parts
+from cycletrain.training.callbacks.after_step import AfterStepCallback
+from cycletrain.training.callbacks.metrics import LogMetrics
+from cycletrain.training.callbacks.prepare import PrepareStep
+from cycletrain.training.callbacks.validation import ScoreValidation
+from cycletrain.training.hardware import loss_scale
 
 logger = logging.getLogger(__name__)
+
+
+class CheckHealth(AfterStepCallback):
+    """Reads each logged row. It warns of what looks wrong, and stops a run whose steps keep being skipped."""
+
+    def __init__(self, job: Job, prepare: PrepareStep, metrics: LogMetrics, scoring: ScoreValidation) -> None:
+        self._job, self._prepare, self._metrics, self._scoring = job, prepare, metrics, scoring
+        self._omissions: OmissionWatch | None = None
+
+    def before_first_step(self, trainer: Trainer) -> None:
+        recipe, step = self._job.recipe, trainer.global_step
+        self._skips = SkipWatch(
+            recipe, self._prepare.runner.terms_with_broken_gradients, step, trainer.max_steps
+        )
+        self._critic = CriticWatch(step)
+        self._omissions = OmissionWatch(recipe, self._job.start.settings, step)
+
+    def after_step(self, trainer: Trainer) -> None:
+        assert self._omissions is not None
+        if row := self._metrics.row_of(trainer.global_step):
+            self._critic.check(row.step, row.counts)
+            self._omissions.see_row(row.counts)
+            self._skips.check(row.step, row.counts, loss_scale(trainer))
+            if self._scoring.result:
+                self._omissions.at_validation(row.step)
+
+    def teardown(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        if self._omissions and self._scoring.result and trainer.state.fn == "fit":
+            self._omissions.after_the_last_row()
 
 
 # Above the 16 overflows that take a new fp16 loss scale from 65,536 down to 1.
@@ -18,7 +56,7 @@ MOST_SKIPPED = 25
 
 
 class SkipWatch:
-    """Judges each logging interval, so that it reads nothing from the device that logging does not."""
+    """Stops a run whose gradients are not finite. It judges whole rows, so it never waits for the device."""
 
     def __init__(
         self, recipe: Recipe, broken_gradients: Callable[[], list[str]], step: int, steps: int
@@ -73,7 +111,7 @@ def _list_terms(names: list[str]) -> str:
 
 
 class OmissionWatch:
-    """It says each thing once."""
+    """Warns, once each, of loss terms that are never computed and of networks that never move."""
 
     def __init__(self, recipe: Recipe, settings: Settings, first_step: int) -> None:
         self._recipe, self._settings, self._first_step = recipe, settings, first_step
@@ -95,7 +133,7 @@ class OmissionWatch:
                 f"accumulate={accumulate} has no effect: the step does not loop over self.parts(batch)."
             )
 
-    def before_validation(self, step: int) -> None:
+    def at_validation(self, step: int) -> None:
         """Later than a row, because a step may take its networks in turns."""
         made = step - self._first_step
         for problem in untrained_parts(self._recipe):
@@ -143,6 +181,8 @@ _ADVICE = {
 
 
 class CriticWatch:
+    """Warns of a critic that has won or collapsed, and so no longer teaches the generator."""
+
     def __init__(self, step: int) -> None:
         self._last_absent = dict.fromkeys(_ADVICE, step)
 

@@ -2,20 +2,29 @@
 
 import sys
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from typing import Any
 
 import torch
+from lightning.pytorch import Trainer
 from tqdm import tqdm
+
+from cycletrain.training.callbacks.after_step import AfterStepCallback
+from cycletrain.training.callbacks.metrics import LogMetrics
 
 _WARM_UP_STEPS = 10
 
 
-class ProgressBar:
-    def __init__(self, step: int, steps: int) -> None:
+class ShowProgress(AfterStepCallback):
+    """Draws the progress bar, with each network's loss and SSIM."""
+
+    def __init__(self, metrics: LogMetrics) -> None:
+        self._metrics = metrics
+        self._bar: tqdm[Any] | None = None
+
+    def before_first_step(self, trainer: Trainer) -> None:
         self._bar = tqdm(
-            initial=step,
-            total=steps,
+            initial=trainer.global_step,
+            total=trainer.max_steps,
             dynamic_ncols=True,
             # A log file gets a line now and then, not ten a second.
             mininterval=0.1 if sys.stderr.isatty() else 10,
@@ -23,25 +32,26 @@ class ProgressBar:
             # Short enough that an 80-column terminal shows all four numbers.
             bar_format="{n_fmt}/{total_fmt} |{bar}| {remaining} {desc}",
         )
-        self._started = False
 
-    def advance(self) -> None:
-        if not self._started:
-            # The first step may have been compiled, and must not count towards the time that remains.
-            self._bar.unpause()
-            self._started = True
+    def after_step(self, trainer: Trainer) -> None:
+        assert self._bar is not None
+        if self._bar.n == self._bar.initial:
+            self._bar.unpause()  # The first step may have been compiled, and says nothing of the time left.
+        if row := self._metrics.row_of(trainer.global_step):
+            parts = [
+                f"{letter} loss={row.values[f'{prefix}/loss']:.4f} ssim={row.values[f'{prefix}/ssim']:.4f}"
+                for letter, prefix in (("G", "train/generator"), ("D", "train/degenerator"))
+                if f"{prefix}/ssim" in row.values
+            ]
+            self._bar.set_description_str("  ".join(parts), refresh=False)
         self._bar.update()
 
-    def show(self, values: Mapping[str, float]) -> None:
-        parts = [
-            f"{letter} loss={values[f'{prefix}/loss']:.4f} ssim={values[f'{prefix}/ssim']:.4f}"
-            for letter, prefix in (("G", "train/generator"), ("D", "train/degenerator"))
-            if f"{prefix}/ssim" in values
-        ]
-        self._bar.set_description_str("  ".join(parts), refresh=False)
+    def on_train_end(self, *_: Any) -> None:
+        if self._bar is not None:
+            self._bar.close()
 
-    def close(self) -> None:
-        self._bar.close()
+    def on_exception(self, *_: Any) -> None:
+        self.on_train_end()
 
 
 class Stopwatch:
@@ -53,29 +63,26 @@ class Stopwatch:
         self._warm_up = 0
         self._since: float | None = None
 
-    def start(self, steps_to_make: int) -> None:
-        self._warm_up = min(_WARM_UP_STEPS, steps_to_make // 2)
-        self._since = None if self._warm_up else self._now()
-
     @property
     def steps_per_second(self) -> float:
         return self.steps / self.seconds if self.seconds else 0.0
 
-    def count_step(self) -> None:
-        if self._since is not None:
-            self.steps += 1
-            return
-        self._warm_up -= 1
-        if not self._warm_up:
+    def expect(self, steps_to_make: int) -> None:
+        self._warm_up = min(_WARM_UP_STEPS, steps_to_make // 2)
+
+    def run(self) -> None:
+        if self._since is None and not self._warm_up:
             self._since = self._now()
 
-    @contextmanager
-    def paused(self) -> Iterator[None]:
+    def pause(self) -> None:
         if self._since is not None:
-            self.seconds += self._now() - self._since
-        yield
-        if self._since is not None:
-            self._since = self._now()
+            self.seconds, self._since = self.seconds + self._now() - self._since, None
+
+    def count_step(self) -> None:
+        if self._warm_up:
+            self._warm_up -= 1
+        else:
+            self.steps += 1
 
     def _now(self) -> float:
         if self._device.type == "cuda":

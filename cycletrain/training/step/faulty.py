@@ -7,20 +7,22 @@ import torch
 from torch import Tensor
 
 from cycletrain.bugs.live import make_fault
+from cycletrain.data.batches import BatchSource
 from cycletrain.engine.fast.fallback import NeedsPython
 from cycletrain.engine.fast.state import Trials
 from cycletrain.engine.meter import PREFIX
 from cycletrain.errors import Refusal
 from cycletrain.patching import replaced
 from cycletrain.training.build.job import Job
+from cycletrain.training.step.recipe_step import Autocast
 from cycletrain.training.step.runner import StepRunner
 
 
 class FaultyRunner(StepRunner):
-    """Always by the plain version. Each step is first made without the bug, and undone."""
+    """Runs the plain step with a bug in it. For comparison, each is first run without the bug, and undone."""
 
-    def __init__(self, job: Job) -> None:
-        super().__init__(job)
+    def __init__(self, job: Job, batches: BatchSource, autocast: Autocast, hooks: list[str]) -> None:
+        super().__init__(job, batches, autocast, hooks)
         settings = job.start.settings
         assert settings.bug is not None
         self._name, self._recipe, self._first = settings.bug, job.recipe, job.start.step == 0
@@ -28,6 +30,7 @@ class FaultyRunner(StepRunner):
         self._measuring = settings.gradients_every is not None
 
     def __call__(self, step: int) -> object:
+        self._recipe.keep_rates_for_this_step()
         self._rebalance(step)
         right = self._right_gradients(step) if self._measuring else {}
         self._recipe.updater.note_rates(self._plain.control.optimizers.values())

@@ -44,13 +44,13 @@ class TermGradients:
             return False
         return step == 0 or (step + 1) % self._every < min(self._period, step + 1)
 
-    def step(self) -> object:
-        """The plain step, measured on its own graph."""
+    @contextmanager
+    def measuring(self) -> Iterator[None]:
+        """Measures the plain step that runs inside, on its own graph."""
         with self._metering() as meter:
-            result = self._plain()
+            yield
         if meter.error is not None:
             self._give_up(meter.error)
-        return result
 
     def rehearse(self) -> None:
         """Measure a plain step and undo it. A compiled step has no graph to measure, and rounds otherwise."""

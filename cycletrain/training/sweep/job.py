@@ -26,7 +26,7 @@ from cycletrain.files import replacing
 from cycletrain.runs.folder import RunFolder
 from cycletrain.runs.jobs import JOBS, JobRecord, read_jobs
 from cycletrain.runs.yardstick import Yardstick
-from cycletrain.training.interruption import SIGNALS
+from cycletrain.training.callbacks.stopping import SIGNALS
 from cycletrain.training.startup import load_the_libraries, show_messages
 
 if TYPE_CHECKING:

@@ -1,1 +1,0 @@
-"""What happens between steps: validation, logs, progress and stopping."""
