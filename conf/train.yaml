@@ -21,9 +21,12 @@ data:
   val_hr: null  # null: a few training images are held out
   val_lr: null
   val_share: 0.2  # of each image, held out where they are too few to spare one
-  rules: 3  # of reading and holding out. Older runs have 1 or 2, and keep their images
+  hold_out: scenes  # what leaves training with a validation image: scenes, copies (exact ones), or files
+  read: auto  # basic: no AVIF or HEIC, and LR files that lie among the HR are read as HR
+  strict: true  # false: accept pairs of different scenes, mismatched encodings, and a list's unused LR
   dataset: null  # a _target_ of your own, in place of the folders
   val_dataset: null
+  workers: 0  # processes that load data.dataset; 0: the training process does
   flip: auto  # flips and quarter turns; auto: only when LR is made here
   invert: false  # true: half of the patches are negatives
   overfit: false  # true: train and validate on one patch

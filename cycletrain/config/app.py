@@ -23,13 +23,14 @@ from hydra.core.utils import JobReturn
 from hydra.errors import HydraException
 from hydra.plugins.config_source import ConfigResult
 from hydra.types import TaskFunction
-from omegaconf import DictConfig, ListConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from cycletrain.config.defaults import CONF_DIR
 from cycletrain.config.keys import Config
+from cycletrain.config.migrations import migrate
 from cycletrain.config.overrides import explain, key_of
-from cycletrain.config.references import keys_named_in, tie_to_run_dir
+from cycletrain.config.references import keys_named_in
 from cycletrain.config.terms import displace_rivals
 from cycletrain.errors import Refusal, cause_of, refuse_all
 from cycletrain.patching import replaced
@@ -65,8 +66,8 @@ class FileConfigSource(file_config_source.FileConfigSource):
         self.referenced.update(keys_named_in(text))
         source = f"{self.scheme()}://{self.path}"
         config = OmegaConf.load(path)
-        if _is_stored(config, Path(self.path)):
-            _vet(config, path, distrusting=self.distrusts)
+        if isinstance(config, DictConfig) and _is_stored(config, Path(self.path)):
+            config = _open_stored(config, path, trust=not self.distrusts)
         if isinstance(config, DictConfig) and "losses" in config:
             displace_rivals(config)
         is_global = header[1] == "_global_" if header else path.parent == Path(self.path)
@@ -120,36 +121,31 @@ def start(app: Hydra, config: DictConfig, task: TaskFunction, *, sweep: bool) ->
         (app.multirun if sweep else app.run)(config.hydra.job.config_name, task, [])
 
 
-def _is_stored(config: DictConfig | ListConfig, folder: Path) -> bool:
+def _is_stored(config: DictConfig, folder: Path) -> bool:
     """By its own mark or, since that can be deleted, by the folder in which it was found."""
     is_run = (folder / "config.yaml").exists() and any(
         map(Path.exists, map(folder.joinpath, _SIGNS_OF_A_RUN))
     )
-    return (
-        is_run
-        or (folder / ".jobs").is_dir()
-        or (isinstance(config, DictConfig) and "format_version" in config)
-    )
+    return is_run or (folder / ".jobs").is_dir() or "format_version" in config
 
 
-def _vet(config: DictConfig | ListConfig, path: Path, *, distrusting: bool) -> None:
-    """Hold a stored config to what `resume` accepts. It cannot trust itself, or set Hydra's own keys."""
-    if not isinstance(config, DictConfig):
-        return
-    if distrusting:
+def _open_stored(config: DictConfig, path: Path, *, trust: bool) -> DictConfig:
+    """Check and migrate a stored config, as `resume` does. It cannot trust itself, or set Hydra's keys."""
+    plain = cast(Config, OmegaConf.to_container(config))
+    if not trust:
         from cycletrain.config.targets import require_trust  # It imports torch, which `--cfg` does without.
 
-        plain = cast(Config, OmegaConf.to_container(config))
         remedy = "trust=true. If it is a config of your own, keep it outside any run, without format_version"
         require_trust(plain, path, remedy)
         for key in plain.keys() & {"hydra", "defaults"}:
             raise Refusal(
                 f"{path} has the key `{key}`, which can run any code. If you trust the file, add {remedy}."
             )
-    if "trust" in config:
-        config.trust = False
-    if "run_dir" in config:
-        config.merge_with(tie_to_run_dir(cast(Config, OmegaConf.to_container(config))))
+    if "trust" in plain:
+        plain["trust"] = False
+    # A few overrides that a user keeps in a run folder lack keys because they want today's defaults.
+    is_whole = {"recipe", "generator", "data", "run_dir"} <= plain.keys() and "defaults" not in plain
+    return OmegaConf.create(migrate(plain) if is_whole else plain)
 
 
 def _check(folder: Path | None) -> None:

@@ -50,7 +50,7 @@ def keep_references(config: DictConfig, resolved: Config) -> Config:
     stored, root = copy.deepcopy(resolved), OmegaConf.create(marked)
     OmegaConf.copy_cache(config, root)  # So that `${now:...}` stays the same.
     replaced: set[Place] = set()
-    for place, value, may_be_secret in _values(resolved):
+    for place, value, may_be_secret in walk(resolved):
         if any(place[:length] in replaced for length in range(len(place))):
             continue
         found = _marked_value(root, place)
@@ -86,21 +86,6 @@ def resolve_references(stored: Config) -> Config:
     return resolved
 
 
-def tie_to_run_dir(stored: Config) -> Config:
-    """Callbacks and loggers that write into the run's folder follow it, though an older run has its path."""
-    folder, stored = Path(str(stored.get("run_dir"))).parts, copy.deepcopy(stored)
-    for place, value, _ in _values({key: stored.get(key) for key in ("callbacks", "loggers")}):
-        if isinstance(value, str) and re.search("dir|path|file", str(place[-1])) and place[-1] != "filename":
-            parts = Path(value).expanduser().parts
-            # A relative path began with as much of the folder as the user had typed.
-            shared = next(
-                (count for count in range(len(parts), 0, -1) if parts[:count] == folder[-count:]), 0
-            )
-            if shared:
-                put(stored, place, "/".join([RUN_DIR, *parts[shared:]]))
-    return stored
-
-
 def standing_alone(node: Config, run_dir: str) -> Config:
     """A network's node for its weights file, which has no run folder to refer to."""
     node = copy.deepcopy(node)
@@ -110,7 +95,7 @@ def standing_alone(node: Config, run_dir: str) -> Config:
 
 
 def interpolations(config: object) -> Iterator[tuple[Place, str]]:
-    return ((place, value) for place, value, _ in _values(config) if isinstance(value, str) and "${" in value)
+    return ((place, value) for place, value, _ in walk(config) if isinstance(value, str) and "${" in value)
 
 
 def put(config: Any, place: Place, value: object) -> None:
@@ -121,15 +106,15 @@ def dotted(place: Place) -> str:
     return ".".join(map(str, place))
 
 
-def _values(node: object, place: Place = (), theirs: bool = False) -> Iterator[tuple[Place, Any, bool]]:
+def walk(node: object, place: Place = (), theirs: bool = False) -> Iterator[tuple[Place, Any, bool]]:
     """Each plain value, and whether it may be a secret: a path, or an argument of someone else's class."""
     if isinstance(node, Mapping):
         theirs = theirs or not str(node.get("_target_", _OUR_PACKAGES[0])).startswith(_OUR_PACKAGES)
         for key, value in node.items():
-            yield from _values(value, (*place, key), theirs and key != "_target_")
+            yield from walk(value, (*place, key), theirs and key != "_target_")
     elif isinstance(node, list):
         for index, value in enumerate(node):
-            yield from _values(value, (*place, index), theirs)
+            yield from walk(value, (*place, index), theirs)
     else:
         yield place, node, theirs or is_under(dotted(place), PATH_KEYS)
 
@@ -152,7 +137,7 @@ def _marked_value(root: DictConfig, place: Place) -> object:
 def _source(written: Config, place: Place) -> tuple[Place, str] | None:
     """The text that made the value at `place`, or the list around it, if that text draws on a variable."""
     texts = dict(interpolations(written))
-    known = {dotted(other): str(value) for other, value, _ in _values(written) if other != ("run_dir",)}
+    known = {dotted(other): str(value) for other, value, _ in walk(written) if other != ("run_dir",)}
 
     def inlined(text: str) -> str:
         """With the text of each key that it names, because a helper key is not stored."""

@@ -25,6 +25,7 @@ from cycletrain.bugs import find
 from cycletrain.bugs.live import require_live
 from cycletrain.config.defaults import GROUPS
 from cycletrain.config.keys import Config, is_under, leaves
+from cycletrain.config.migrations import explain_removed_key
 from cycletrain.config.monitor import (
     DEFAULT_MONITOR,
     DIRECTIONS,
@@ -120,11 +121,14 @@ class DataSettings(_Section):
     lr: Location | Locations | None
     dataset: Target | None = None
     val_dataset: Target | None = None
+    workers: Annotated[int, BeforeValidator(_number), Field(ge=0)] = 0
     extra_hr: Location | Locations | None = None
     val_hr: Location | None
     val_lr: Location | None
-    val_share: Annotated[Number, Field(ge=0, le=0.5)] = 0.0
-    rules: Literal[1, 2, 3] = 1
+    val_share: Annotated[Number, Field(ge=0, le=0.5)] = 0.2
+    hold_out: Literal["scenes", "copies", "files"] = "scenes"
+    read: Literal["auto", "basic"] = "auto"
+    strict: bool = True
     flip: Literal["auto", True, False]
     invert: bool = False
     overfit: bool = False
@@ -330,7 +334,7 @@ def as_list(folders: str | list[str] | None) -> list[str]:
 
 
 def unknown_key(key: str, valid: list[str]) -> str:
-    return f"Unknown key {key}. The nearest valid key is {nearest(key, valid)}."
+    return explain_removed_key(key) or f"Unknown key {key}. The nearest valid key is {nearest(key, valid)}."
 
 
 def _misplaced(config: Config, prefix: str = "") -> Iterator[str]:
@@ -477,6 +481,11 @@ def _conflicts(settings: Settings) -> list[str]:
             problems.append(f"data.{key} is for folders, but data.dataset makes the training data.")
     if data.dataset and (settings.degradation or data.flip is True or data.zooms not in ("auto", [1])):
         problems.append("degradation, data.flip and data.zooms are for folders. Do that in data.dataset.")
+    if data.workers and not (data.dataset or data.val_dataset):
+        problems.append(
+            f"data.workers is {data.workers}, but workers load only data.dataset and data.val_dataset, and "
+            "neither is set. Patches from folders are cropped in the training process. Drop data.workers."
+        )
     if data.val_dataset and data.val_hr:
         problems.append("data.val_dataset and data.val_hr both name the validation images. Give one of them.")
     if settings.batch_size % settings.accumulate:

@@ -20,9 +20,6 @@ from cycletrain.scales import SCALES, SCALES_IN_WORDS
 
 logger = logging.getLogger(__name__)
 
-RULES = 3
-"""The present value of `data.rules`."""
-
 
 @dataclass
 class Dataset:
@@ -43,14 +40,18 @@ class Dataset:
 
 
 def find_dataset(
-    place: Path, lr_place: Path | None, scale: int, side: Side = "hr", rules: int = RULES
+    place: Path, lr_place: Path | None, scale: int, side: Side = "hr", *, basic: bool = False
 ) -> Dataset:
-    """Sorted by name. Each image will be cropped to a multiple of `scale`. `side` is what `place` holds."""
+    """Find and pair the images in `place` and `lr_place`, sorted by name. Only their headers are read.
+
+    Each image will be cropped to a multiple of `scale`. `side` is what `place` holds. With `basic`, AVIF and
+    HEIC files are not read, and files of the other side that lie in `place` are not left out.
+    """
     found, located = Dataset(), []
     places: list[tuple[Path | None, Side]] = [(place, side), (lr_place, "lr")]
     for path, role in places:
         try:
-            located += [locate(path, role, found.problems, newer_formats=rules > 1)] if path else []
+            located += [locate(path, role, found.problems, newer_formats=not basic)] if path else []
         except Refusal as refusal:
             found.problems += {str(refusal)}.difference(found.problems)
     if len(located) < 1 + (lr_place is not None):
@@ -58,7 +59,7 @@ def find_dataset(
     hr, unreadable = located[0], dict[File, str]()
     sizes = _sizes((file for each in located for file in each.files.values()), unreadable)
     if lr_place is None:
-        hr, found.doubts = one_side(hr, sizes, side) if rules > 1 else (hr, [])
+        hr, found.doubts = (hr, []) if basic else one_side(hr, sizes, side)
         groups = {name: (file,) for name, file in hr.files.items()}
         found.left_out = hr.left_out
     else:
@@ -73,10 +74,16 @@ def find_dataset(
 
 
 def find_images(
-    place: Path, lr_place: Path | None, scale: int, problems: list[str], side: Side = "hr", rules: int = RULES
+    place: Path,
+    lr_place: Path | None,
+    scale: int,
+    problems: list[str],
+    side: Side = "hr",
+    *,
+    basic: bool = False,
 ) -> list[Source]:
     """As `find_dataset`, and it says what it found."""
-    found = find_dataset(place, lr_place, scale, side, rules)
+    found = find_dataset(place, lr_place, scale, side, basic=basic)
     found.tell()
     problems += found.problems
     return found.sources

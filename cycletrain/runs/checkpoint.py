@@ -9,6 +9,7 @@ from typing import Any, TypedDict
 import torch
 
 from cycletrain.config.keys import Config
+from cycletrain.config.migrations import migrate
 from cycletrain.errors import Refusal
 from cycletrain.files import replacing
 from cycletrain.runs.folder import RunFolder
@@ -55,11 +56,14 @@ def read_latest(folder: RunFolder) -> tuple[dict[str, Any] | None, bool]:
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
+    """Load a checkpoint without running any code in it. Its config is migrated to today's keys."""
     if not zipfile.is_zipfile(path) and path.suffix != ".ckpt":
         raise Refusal(f"{path} is not a model. Give a run folder, a .safetensors file or a checkpoint.")
     checkpoint = load_plain(path, "a checkpoint or a safetensors file")
     record = checkpoint.get(RECORD_KEY) if isinstance(checkpoint, dict) else None
     require_known_format(record.get("format_version") if isinstance(record, dict) else None, path)
+    if isinstance(config := checkpoint[RECORD_KEY].get("config"), dict):
+        checkpoint[RECORD_KEY]["config"] = migrate(config)
     return checkpoint
 
 

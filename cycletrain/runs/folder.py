@@ -14,6 +14,7 @@ import yaml
 from filelock import FileLock, Timeout
 
 from cycletrain.config.keys import Config
+from cycletrain.config.migrations import migrate
 from cycletrain.errors import Refusal
 from cycletrain.files import replacing, writing
 from cycletrain.runs.formats import require_known_format
@@ -94,6 +95,7 @@ class RunFolder:
         return self.path / f"{network}.safetensors"
 
     def read_config(self) -> Config:
+        """Read config.yaml, migrated to today's keys."""
         try:
             config = yaml.safe_load(self.config.read_bytes())
         except (FileNotFoundError, NotADirectoryError) as error:
@@ -102,7 +104,7 @@ class RunFolder:
         except yaml.YAMLError as error:
             raise Refusal(f"{self.config} is not valid YAML: {error}") from error
         require_known_format(config.get("format_version") if isinstance(config, dict) else None, self.config)
-        return config
+        return migrate(config)
 
     def write_config(self, config: Config) -> None:
         with replacing(self.config) as file:

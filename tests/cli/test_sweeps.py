@@ -239,12 +239,22 @@ def test_a_signal_to_a_parallel_sweep_stops_and_saves_every_job(tmp_path, photos
     assert "Traceback" not in finish(sweep).err
 
 
-def test_a_sweep_that_began_under_earlier_defaults_goes_on(tmp_path, photos):
-    succeed(*tiny(tmp_path, photos, "-m", *QUICK, "seed=1", "data.rules=2", "max_norm=0.1"))
+@pytest.mark.parametrize("was_typed", [False, True])
+def test_a_sweep_that_began_under_earlier_defaults_goes_on(tmp_path, photos, was_typed):
+    rules_2 = ("data.hold_out=copies", "data.strict=false")
+    succeed(*tiny(tmp_path, photos, "-m", *QUICK, "seed=1", *rules_2, "max_norm=0.1"))
     (record,) = (tmp_path / ".jobs").glob("*.json")
     job = json.loads(record.read_text())
-    job["words"] = [word for word in job["words"] if not word.startswith(("data.rules", "max_norm"))]
+    words = [word for word in job["words"] if word not in (*rules_2, "max_norm=0.1")]
+    job["words"] = sorted(words + ["data.rules=2"] * was_typed)
     record.unlink()
     JobRecord(**job).write(tmp_path)
-    assert "among" not in succeed(*tiny(tmp_path, photos, "-m", *QUICK, "seed=1,2")).out
-    assert [saved_config(tmp_path / job)["data"]["rules"] for job in "01"] == [2, 3]
+    config = saved_config(tmp_path / "0")
+    for key in ("hold_out", "read", "strict", "workers"):
+        del config["data"][key]
+    config["data"]["rules"] = 2
+    (tmp_path / "0/config.yaml").write_text(yaml.safe_dump(config))
+    assert "among" not in succeed(*tiny(tmp_path, photos, "-m", *QUICK, "seed=1,2", *rules_2 * was_typed)).out
+    assert len(list(tmp_path.glob(".jobs/*.json"))) == 2
+    held_out = [saved_config(tmp_path / job)["data"]["hold_out"] for job in "01"]
+    assert held_out == ["copies", "copies" if was_typed else "scenes"]

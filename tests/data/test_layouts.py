@@ -260,11 +260,12 @@ def test_twelve_bits_in_sixteen(here):
     assert "Only 12 of 16 bits" in succeed("upscale", "bicubic", "dark", "out", "--scale=2").err
 
 
-def test_a_run_with_the_older_rules_keeps_its_images(here):
+def test_basic_reading_takes_lr_files_and_no_avif(here):
     put("set/{}_HR.png", scenes())
     put("set/{}_LR.png", scenes(2))
     Image.fromarray(scenes()[0]).save(here / "set/phone.avif")
-    assert "Training on 5 images" in succeed(*tiny(here / "old", "set", "data.rules=1")).err
+    basic = ("data.read=basic", "data.hold_out=files", "data.strict=false")
+    assert "Training on 5 images" in succeed(*tiny(here / "old", "set", *basic)).err
     assert "Training on 5 images" in succeed("train", "resume=old", "steps=5").err
     assert "Training on 3 images" in succeed(*tiny(here / "new", "set")).err
 

@@ -82,8 +82,8 @@ def test_a_held_out_scene_leaves_training_whole_and_the_others_stay(tmp_path, ki
     )
 
 
-def test_a_stored_run_keeps_the_images_that_it_had(tmp_path):
-    found = sources(f"data.hr={folder_of(tmp_path, 'turned')}", "data.rules=2")
+def test_holding_out_copies_keeps_the_rest_of_the_scene(tmp_path):
+    found = sources(f"data.hr={folder_of(tmp_path, 'turned')}", "data.hold_out=copies")
     assert (len(found.hr), len(found.validation)) == (17, 1)
 
 

@@ -64,7 +64,7 @@ def test_pairs_of_which_none_matches_are_refused(tmp_path, photos):
     first, second = (each.load() for each in pairs(gaussian(2), 2, NAMES[:2]))
     words = few(tmp_path, [Source.holding("a", first[0], second[1])], photos)
     assert "use recipe=unpaired" in refusal(*tiny(tmp_path / "run", *words))
-    stored = (*words, "data.rules=2")  # As runs of an earlier release have it.
+    stored = (*words, "data.strict=false")
     assert "use recipe=unpaired" in refusal(*tiny(tmp_path / "run", *stored))
     assert calibration_of(train(tmp_path / "run", *stored, "calibration=null")) is None
 

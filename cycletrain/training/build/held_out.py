@@ -31,7 +31,7 @@ def hold_out(
     images: list[Source], extra: list[Source], settings: Settings, facts: Survey, *, precious: bool
 ) -> Split:
     """A held-out image takes the other images of its scene out of training. The seed has no say."""
-    if settings.data.rules < 3:
+    if settings.data.hold_out != "scenes":
         return _hold_out_files(images, extra, settings, facts, precious)
     scenes = Scenes([*images, *extra], facts)
     distinct = _first_distinct(images, scenes, _FEW if precious else 2)
@@ -102,10 +102,11 @@ def _leave_out(
 def _hold_out_files(
     images: list[Source], extra: list[Source], settings: Settings, facts: Survey, precious: bool
 ) -> Split:
-    """As stored runs with `data.rules` below 3 did, which know only exact copies."""
+    """Hold out images without looking for scenes. With `data.hold_out=copies`, exact copies go too."""
 
     def identity(image: Source) -> object:
-        return facts[image.files[0]].digest if image.files and settings.data.rules > 1 else image
+        by_content = image.files and settings.data.hold_out == "copies"
+        return facts[image.files[0]].digest if by_content else image
 
     distinct = list({identity(image): image for image in images}.values())
     few = len(distinct) == 1 or (precious and len(distinct) < _FEW)
@@ -142,7 +143,7 @@ def _choose(images: list[Source], settings: Settings) -> list[Source]:
     """A tenth, up to five."""
     candidates = _scorable(images, settings.scale)
     places = held_out_places(len(images), len(candidates))
-    if len(images) < _MANY or settings.data.rules < 2:
+    if len(images) < _MANY or settings.data.hold_out == "files":
         return [candidates[place] for place in places]
     # By a hash of the name, so that adding an image changes one of them at most, and seldom.
     drawn = sorted(candidates, key=lambda image: hashlib.sha256(ascii(image.name).encode()).digest())

@@ -81,7 +81,7 @@ def read_sources(settings: Settings, kind: str) -> Sources:
         return Sources(hr, extra_hr, unpaired_lr, validation, partners is not None, too_large)
     if not validation and not data.val_dataset:
         hr, extra_hr, validation = hold_out(hr, extra_hr, settings, facts, precious=kind == "few_pairs")
-    elif data.rules > 2:
+    elif data.hold_out == "scenes":
         hr, extra_hr = without_scenes_of(validation, hr, extra_hr, facts)
     # Where images are few, one part of a file is trained on and another held out.
     split = set() if data.val_hr else {each.files for each in hr}
@@ -117,7 +117,7 @@ def _find(
         source
         for place, lr in zip_longest(as_list(places), as_list(partners))
         for source in find_images(
-            Path(place), Path(lr) if lr else None, unit, problems, side, settings.data.rules
+            Path(place), Path(lr) if lr else None, unit, problems, side, basic=settings.data.read == "basic"
         )
     ]
 
@@ -128,14 +128,14 @@ def _unused_lr(settings: Settings) -> list[str]:
         *((place, data.lr, "data.lr=") for place in as_list(data.hr)),
         (data.val_hr, data.val_lr, "data.val_lr="),
     ]
-    checked = [(Path(place), lr, key) for place, lr, key in named if place and data.rules > 2]
+    checked = [(Path(place), lr, key) for place, lr, key in named if place and data.strict]
     return [problem for names in checked for problem in unused_lr(*names)]
 
 
 def _checked(settings: Settings, groups: list[list[Source]], problems: list[str]) -> Survey:
     """Decode every file, refuse what is wrong, and take pairs of different scenes out of the groups."""
     facts = survey(chain(*groups), problems, cache_dir(settings))
-    if settings.data.rules > 2:
+    if settings.data.strict:
         problems += [problem for group in groups for problem in checks.wrong_encodings(group, facts)]
     refuse_all("The data", list(dict.fromkeys(problems)))
     for group in groups:
@@ -146,7 +146,7 @@ def _checked(settings: Settings, groups: list[list[Source]], problems: list[str]
 
 def _leave_out_unrelated(settings: Settings, pairs: list[Source], facts: Survey) -> None:
     """Where most of a folder does not match, it is the wrong folder, or a list is in another order."""
-    unrelated = checks.unrelated_pairs(pairs, facts) if settings.data.rules > 2 else []
+    unrelated = checks.unrelated_pairs(pairs, facts) if settings.data.strict else []
     wrong = Counter(pair.origin for pair in unrelated)
     for origin, count in Counter(pair.origin for pair in pairs).items():
         if wrong[origin] >= _SHARE_UNRELATED * count:

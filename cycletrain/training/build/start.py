@@ -7,7 +7,7 @@ from typing import Any
 
 from cycletrain.config.compose import Request
 from cycletrain.config.keys import Config, copy_key, differences, is_under, leaves
-from cycletrain.config.references import tie_to_run_dir
+from cycletrain.config.migrations import CHANGED_DEFAULTS
 from cycletrain.config.settings import OWN_KEYS, Settings, check_settings
 from cycletrain.config.targets import require_trust
 from cycletrain.errors import Refusal, refuse_all
@@ -22,9 +22,8 @@ _MAY_CHANGE_ON_RESUME = (
     *("data.hr", "data.lr", "data.extra_hr", "data.val_hr", "data.val_lr", "data.val_dataset"),
     *("wandb", "run_dir", "resume", "trust", "metrics", "perceptual", "callbacks", "loggers"),
     *("fast", "compile", "gradients_every", "data.memory_gb", "data.cache_dir", "patience", "max_time"),
+    "data.workers",
 )
-# A job that an earlier release began goes on with the values that it has.
-_DEFAULTS_THAT_HAVE_CHANGED = ("data.rules", "max_norm")
 
 
 @dataclass(frozen=True)
@@ -55,7 +54,7 @@ def continue_in(folder: RunFolder, request: Request, start: Start) -> Start:
     checkpoint, is_last = read_latest(folder)
     saved = folder.read_config()
     config = start.settings.stored() | {"run_dir": str(folder.path), "resume": str(folder.path)}
-    for key in _DEFAULTS_THAT_HAVE_CHANGED:
+    for key in CHANGED_DEFAULTS:
         if not request.chose(key):
             copy_key(key, saved, config)
     settings = check_settings(config)
@@ -102,7 +101,7 @@ def _resume(request: Request, folder: RunFolder) -> Start:
     """The saved config, with what the user chose now on top of it."""
     if folder.path.is_file():
         raise Refusal(f"resume takes a run folder, not a file. Did you mean resume={folder.path.parent}?")
-    saved = tie_to_run_dir(folder.read_config())
+    saved = folder.read_config()
     if request.chose("init_from") and saved.get("init_from") is None:
         raise Refusal("resume continues a run and init_from starts a new one. Give one of them.")
     if request.value("trust") is not True:
@@ -133,14 +132,13 @@ def _resume(request: Request, folder: RunFolder) -> Start:
 
 def _refuse_changes(start: Start, trained: Config) -> None:
     now = start.settings.stored()
-    # A key that is newer than the run takes its default, which is how that run behaved.
     trained = check_settings(trained, resolve=False).stored()
     was, asked, values = leaves(trained), leaves(now), leaves(start.settings.model_dump())
     problems = [
         f"{key} cannot change on resume: the run has {was.get(key)!r}, not {asked.get(key)!r}. "
         "To change it, start a new run with init_from."
         for key in differences(trained, now)
-        # An older run has stored the value of what is now a reference.
+        # A reference that resolves to the stored value is no change.
         if not is_under(key, _MAY_CHANGE_ON_RESUME) and was.get(key, ...) != values.get(key, ...)
     ]
     if start.settings.steps < start.step:

@@ -19,6 +19,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from cycletrain.config.compose import Request
 from cycletrain.config.keys import is_under, leaves
+from cycletrain.config.migrations import migrate_overrides
 from cycletrain.config.monitor import summary_key
 from cycletrain.config.overrides import key_of
 from cycletrain.errors import Refusal
@@ -35,7 +36,7 @@ if TYPE_CHECKING:
 # A sweep that is launched again may change these.
 _NOT_THE_JOB = (
     *("run_dir", "trust", "wandb", "max_time", "patience", "log_every", "checkpoint_every"),
-    *("accumulate", "devices", "fast", "compile", "data.memory_gb", "data.cache_dir"),
+    *("accumulate", "devices", "fast", "compile", "data.memory_gb", "data.cache_dir", "data.workers"),
 )
 
 
@@ -117,7 +118,7 @@ class Task:
         namesakes = [job for job in read_jobs(self.folder) if job.number == number]
         swept = [word.lstrip("+") for word in overrides if key_of(word) in self.swept]
         for job in namesakes:
-            if job.words == words:
+            if migrate_overrides(job.words) == words:
                 return job.model_copy(update={"launch": self.launch, "swept": swept})
         if namesakes and self.adaptive:
             folder = RunFolder(folder).reserve_nearby().path

@@ -14,6 +14,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from cycletrain.config.app import BasicSweeper, Hydra, start
 from cycletrain.config.defaults import default_config
+from cycletrain.config.migrations import migrate_overrides
 from cycletrain.config.overrides import key_of
 from cycletrain.errors import Refusal, cause_of, refuse_all
 from cycletrain.runs.folder import RunFolder
@@ -123,11 +124,12 @@ def _require_the_same_sweep(
         if not each.is_sweep_override()
     ]
     for job in read_jobs(folder.path):
+        stored = migrate_overrides(job.words)
         if planned:
-            now = planned[job.number] if job.number < len(planned) else job.words
+            now = planned[job.number] if job.number < len(planned) else stored
         else:
-            now = [*fixed, *(word for word in job.words if key_of(word) in swept)]
-        if _has_begun(folder, job) and (differing := set(defining_words(now, swept)) ^ set(job.words)):
+            now = [*fixed, *(word for word in stored if key_of(word) in swept)]
+        if _has_begun(folder, job) and (differing := set(defining_words(now, swept)) ^ set(stored)):
             raise Refusal(
                 f"{folder.path} is not an empty folder: it holds another sweep, whose job {job.number} "
                 f"differs in {', '.join(sorted(set(map(key_of, differing))))}. Choose another run_dir."
