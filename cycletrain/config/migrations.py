@@ -55,12 +55,15 @@ def explain_removed_key(key: str) -> str | None:
     """Say what to write in place of `key`, if it is one that an earlier release had."""
     if key != "data.rules":
         return None
-    advice = [f"For data.rules={rules}, write {' '.join(_overrides_for(rules))}." for rules in ("2", "1")]
+    advice = [
+        f"For data.rules={rules}, write {' '.join(_overrides_for(rules)).lower()}." for rules in ("2", "1")
+    ]
     return f"data.rules has been replaced. {' '.join(advice)} A stored run needs neither."
 
 
 def _overrides_for(rules: str) -> list[str]:
-    return [f"data.{key}={str(value).lower()}" for key, value in _DATA_RULES[rules].items()]
+    """Spell the settings as a sweeper passes them to a job, with Python's `False`."""
+    return [f"data.{key}={value}" for key, value in _DATA_RULES[rules].items()]
 
 
 def _make_paths_follow_run_dir(config: Config) -> None:

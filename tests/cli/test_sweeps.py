@@ -245,7 +245,7 @@ def test_a_sweep_that_began_under_earlier_defaults_goes_on(tmp_path, photos, was
     succeed(*tiny(tmp_path, photos, "-m", *QUICK, "seed=1", *rules_2, "max_norm=0.1"))
     (record,) = (tmp_path / ".jobs").glob("*.json")
     job = json.loads(record.read_text())
-    words = [word for word in job["words"] if word not in (*rules_2, "max_norm=0.1")]
+    words = [word for word in job["words"] if word.lower() not in (*rules_2, "max_norm=0.1")]
     job["words"] = sorted(words + ["data.rules=2"] * was_typed)
     record.unlink()
     JobRecord(**job).write(tmp_path)
