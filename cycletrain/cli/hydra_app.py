@@ -13,13 +13,15 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from cycletrain.config.app import Hydra, get_args_parser, hydra_app, start
-from cycletrain.config.compose import Request, compose, hydras_words
+from cycletrain.cli.train import add_arguments
+from cycletrain.config.app import hydra_app, start
+from cycletrain.config.compose import Request, compose, prepare_overrides
 from cycletrain.config.overrides import starts_from_saved
 from cycletrain.errors import Refusal
 from cycletrain.training.startup import load_the_libraries
 
 if TYPE_CHECKING:
+    from cycletrain.config.app import Hydra
     from cycletrain.distributed.cluster import Cluster
 
 
@@ -45,7 +47,7 @@ def launch(arguments: argparse.Namespace, cluster: "Cluster | None") -> int:
     return 0
 
 
-def _run_alone(app: Hydra, config: DictConfig, cluster: "Cluster | None") -> None:
+def _run_alone(app: "Hydra", config: DictConfig, cluster: "Cluster | None") -> None:
     def job(config: DictConfig) -> float | None:
         load_the_libraries()
         from cycletrain.training.run import run_job
@@ -64,7 +66,7 @@ def _run_alone(app: Hydra, config: DictConfig, cluster: "Cluster | None") -> Non
                 made_by_hydra.rmdir()
 
 
-def _print(app: Hydra, name: str, arguments: argparse.Namespace) -> bool:
+def _print(app: "Hydra", name: str, arguments: argparse.Namespace) -> bool:
     """Whether a flag has asked Hydra to print something, in place of a run."""
     if arguments.shell_completion:
         # Hydra takes the first word for the program, and ours has a command after it.
@@ -78,16 +80,22 @@ def _print(app: Hydra, name: str, arguments: argparse.Namespace) -> bool:
             except ValueError as error:
                 raise Refusal(f"{error}. Write -sc install=bash, for example.") from error
     elif arguments.hydra_help:
-        app.hydra_help(name, get_args_parser(), arguments)
+        parser = argparse.ArgumentParser()
+        add_arguments(parser)
+        app.hydra_help(name, parser, arguments)
     elif arguments.info:
         root = logging.getLogger()
         level, handlers = root.level, root.handlers[:]
         try:
-            app.show_info(arguments.info, name, hydras_words(app, name, arguments.overrides, sweep=False))
+            app.show_info(
+                arguments.info,
+                name,
+                prepare_overrides(app.config_loader, name, arguments.overrides, sweep=False),
+            )
         finally:
             root.level, root.handlers = level, handlers
     elif arguments.cfg:
-        words = hydras_words(app, name, arguments.overrides, sweep=False)
+        words = prepare_overrides(app.config_loader, name, arguments.overrides, sweep=False)
         app.show_cfg(name, words, arguments.cfg, arguments.package, arguments.resolve)
     else:
         return False

@@ -1,6 +1,7 @@
-"""Hydra itself, set up with our configs and the user's. All of its private names that we use are here.
+"""Sets Hydra up with our configs and the user's. Every use of Hydra's internals is here, with its reason.
 
-Not `hydra.main`, which composes twice, and shows no one the sweeper's settings before it acts on them.
+`hydra.main` cannot serve, because it launches a sweep before we can check its settings or choose its folder.
+`hydra.compose` cannot either, because it rejects a sweep's overrides.
 """
 
 import io
@@ -8,49 +9,64 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr
 from pathlib import Path
-from typing import ClassVar, cast
+from typing import TYPE_CHECKING, ClassVar, cast
 
 import yaml
-from hydra import version
+from hydra import initialize_config_dir
 from hydra._internal.core_plugins import file_config_source
-from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
-from hydra._internal.hydra import Hydra
 from hydra._internal.sources_registry import SourcesRegistry
-from hydra._internal.utils import create_config_search_path, get_args_parser
-from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.config_search_path import ConfigSearchPath
 from hydra.core.global_hydra import GlobalHydra
+from hydra.core.plugins import Plugins
 from hydra.core.utils import JobReturn
 from hydra.errors import HydraException
 from hydra.plugins.config_source import ConfigResult
+from hydra.plugins.search_path_plugin import SearchPathPlugin
 from hydra.types import TaskFunction
+from hydra.version import VersionBase
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from cycletrain.config.defaults import CONF_DIR
+from cycletrain.config.defaults import CONF_DIR, displace_rivals
 from cycletrain.config.keys import Config
 from cycletrain.config.migrations import migrate
 from cycletrain.config.overrides import explain, key_of
 from cycletrain.config.references import keys_named_in
-from cycletrain.config.terms import displace_rivals
 from cycletrain.errors import Refusal, cause_of, refuse_all
 from cycletrain.patching import replaced
 
-__all__ = ["BasicSweeper", "FileConfigSource", "Hydra", "get_args_parser", "hydra_app", "start"]
+if TYPE_CHECKING:
+    from hydra._internal.hydra import Hydra as Hydra  # The type of the public `GlobalHydra.hydra`.
+
 _SIGNS_OF_A_RUN = ("last.ckpt", "summary.json", "wandb.json", "generator.safetensors")
 
 
 class FileConfigSource(file_config_source.FileConfigSource):
-    """Hydra's misses `# @package` behind a comment or Windows' byte-order mark, and fails on a comment
-    beside it. Ours has the same name, or the registry in a launcher's worker would reject it."""
+    """Reads each YAML file for Hydra, and checks a stored config before anything in it is resolved.
+
+    It also finds a `# @package` header that Hydra misses: below a comment, beside one, or after a byte-order
+    mark. Hydra lets a plugin add a scheme but not replace `file://`, which `hydra.searchpath` uses too, so
+    `hydra_app` puts this class into the private registry. It has the name of the class that it replaces, or
+    the registry in a launcher's worker would reject it. Hydra builds and copies the instances, so what they
+    find is kept on the class.
+    """
 
     referenced: ClassVar[set[str]] = set()
     """The keys that the files read so far interpolate."""
     stated: ClassVar[set[str]] = set()
     """Which of `scale` and `color` the user's own files have set, even to the default. A model that a run
     starts from supplies only those that nobody has set."""
-    distrusts: ClassVar[bool] = False
-    """Whether a stored config may name only what `resume` would accept. A launcher's worker composes again
-    what the sweep's own process has checked."""
+    folders: ClassVar[list[Path]] = []
+    """The folders on the search path."""
+    experiment_headers: ClassVar[list[bool]] = []
+    """For each experiment file in the order of reading, whether it has a `# @package` header."""
+    trust: ClassVar[bool] = True
+    """Whether a stored config may name any code. It is true outside `hydra_app`, because a launcher's worker
+    only composes again what the sweep's own process has checked."""
+
+    def __init__(self, provider: str, path: str) -> None:
+        super().__init__(provider, path)
+        self.folders.append(Path(self.path))
 
     def load_config(self, config_path: str) -> ConfigResult:
         path = Path(self.path, self._normalize_file_name(config_path))
@@ -63,66 +79,85 @@ class FileConfigSource(file_config_source.FileConfigSource):
         header = re.search(r"^[ \t]*#[ \t]*@package[ \t]+([^\s#]+)", text, re.M)
         if header and re.search(r"^(?!---)[ \t]*[^#\s]", text[: header.start()], re.M):
             raise Refusal(f"{path} has `{header[0].strip()}` below its first key. Move it to the top.")
+        if config_path.startswith("experiment/"):
+            self.experiment_headers.append(header is not None)
         self.referenced.update(keys_named_in(text))
-        source = f"{self.scheme()}://{self.path}"
         config = OmegaConf.load(path)
-        if isinstance(config, DictConfig) and _is_stored(config, Path(self.path)):
-            config = _open_stored(config, path, trust=not self.distrusts)
-        if isinstance(config, DictConfig) and "losses" in config:
-            displace_rivals(config)
-        is_global = header[1] == "_global_" if header else path.parent == Path(self.path)
-        if isinstance(config, DictConfig) and is_global and Path(self.path) != CONF_DIR:
-            self.stated.update(key for key in ("scale", "color") if key in config)
-        return ConfigResult(self.provider, source, config, {"package": header and header[1]})
+        if isinstance(config, DictConfig):
+            if _is_stored(config, Path(self.path)):
+                config = _open_stored(config, path, trust=self.trust)
+            if "losses" in config:
+                displace_rivals(config)
+            is_global = header[1] == "_global_" if header else path.parent == Path(self.path)
+            if is_global and Path(self.path) != CONF_DIR:
+                self.stated.update(key for key in ("scale", "color") if key in config)
+        return ConfigResult(self.provider, self.full_path(), config, {"package": header and header[1]})
+
+
+class ConfigDirPlugin(SearchPathPlugin):
+    """Adds the folder of `--config-dir` to the search path. Outside `hydra_app` it adds nothing."""
+
+    folder: ClassVar[Path | None] = None
+
+    def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
+        if self.folder:
+            search_path.append("command-line", f"file://{self.folder.absolute()}")
 
 
 @contextmanager
-def hydra_app(folder: Path | None, name: str, overrides: Sequence[str]) -> Iterator[Hydra]:
-    """With the user's own `folder`, beside any Hydra of the caller's. Its errors become refusals."""
-    _check(folder)
+def hydra_app(folder: Path | None, name: str, overrides: Sequence[str]) -> Iterator["Hydra"]:
+    """Initialise Hydra with our configs and those in `folder`, and turn its errors into refusals.
+
+    `cycletrain.train` may be called from another Hydra app. Hydra refuses to be initialised twice, and does
+    not restore its version base, so the caller's state is set aside until the block ends.
+    """
+    _check_config_dir(folder)
     try:
-        search = create_config_search_path(f"file://{CONF_DIR}")
+        Plugins.instance().register(ConfigDirPlugin)
     except Exception as error:
         raise Refusal(f"One of Hydra's plugins cannot be imported: {cause_of(error)}") from error
-    if folder:
-        search.prepend("command-line", f"file://{folder.absolute()}", SearchPathQuery(provider="schema"))
-    running, base, sources = (
-        GlobalHydra.instance(),
-        version.VersionBase.instance(),
-        SourcesRegistry.instance(),
-    )
-    theirs = running.hydra, base.version_base, sources.types["file"]
-    running.clear()
-    version.setbase("1.3")
-    sources.types["file"] = FileConfigSource
-    FileConfigSource.referenced.clear()
-    FileConfigSource.stated.clear()
+    source, registry = FileConfigSource, SourcesRegistry.instance()
+    for found in (source.referenced, source.stated, source.folders, source.experiment_headers):
+        found.clear()
     trust = [word.partition("=")[2].lower() for word in overrides if key_of(word) == "trust"]
-    try:
-        with replaced(FileConfigSource, "distrusts", trust[-1:] != ["true"]):
-            yield Hydra.create_main_hydra2("train", search)
-    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
-        raise Refusal(explain(error, name)) from error
-    finally:
-        running.hydra, base.version_base, sources.types["file"] = theirs
+    with (
+        replaced(GlobalHydra.instance(), "hydra", None),
+        replaced(VersionBase.instance(), "version_base", None),
+        replaced(registry, "types", registry.types | {"file": source}),
+        replaced(source, "trust", trust[-1:] == ["true"]),
+    ):
+        try:
+            with replaced(ConfigDirPlugin, "folder", folder):
+                initialize_config_dir(str(CONF_DIR), job_name="train", version_base="1.3")
+            yield cast("Hydra", GlobalHydra.instance().hydra)
+        except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
+            lacks_header = source.experiment_headers[:1] == [False]
+            message = explain(error, name, overrides, source.folders, lacks_header=lacks_header)
+            raise Refusal(message) from error
 
 
-def start(app: Hydra, config: DictConfig, task: TaskFunction, *, sweep: bool) -> None:
-    """Run or sweep a config that has been composed already."""
-    vars(app)["compose_config"] = lambda **_: config
-    loud = vars(JobReturn)["return_value"]
+def start(app: "Hydra", config: DictConfig, task: TaskFunction, *, sweep: bool) -> None:
+    """Run `task` on a composed config, once or as a sweep, with Hydra's callbacks, launcher and sweeper.
 
-    def quietly(job: JobReturn) -> object:
-        """Hydra would print the overrides of a job that failed, ahead of our one message."""
+    Hydra has no call that takes a composed config, so its own composing is replaced. It also prints a failed
+    job's overrides ahead of our one message, with no setting to stop that. The job must still raise, because
+    that is how callbacks and Optuna's `max_failure_rate` learn of the failure.
+    """
+    return_value = vars(JobReturn)["return_value"]
+
+    def read_silently(job: JobReturn) -> object:
         with redirect_stderr(io.StringIO()):
-            return loud.fget(job)
+            return return_value.fget(job)
 
-    with replaced(JobReturn, "return_value", loud.getter(quietly)):
+    with (
+        replaced(app, "compose_config", lambda **_: config),
+        replaced(JobReturn, "return_value", return_value.getter(read_silently)),
+    ):
         (app.multirun if sweep else app.run)(config.hydra.job.config_name, task, [])
 
 
 def _is_stored(config: DictConfig, folder: Path) -> bool:
-    """By its own mark or, since that can be deleted, by the folder in which it was found."""
+    """Whether a run stored this config, judged by `format_version` or, as that can be deleted, its folder."""
     is_run = (folder / "config.yaml").exists() and any(
         map(Path.exists, map(folder.joinpath, _SIGNS_OF_A_RUN))
     )
@@ -148,7 +183,8 @@ def _open_stored(config: DictConfig, path: Path, *, trust: bool) -> DictConfig:
     return OmegaConf.create(migrate(plain) if is_whole else plain)
 
 
-def _check(folder: Path | None) -> None:
+def _check_config_dir(folder: Path | None) -> None:
+    """Refuse a folder that is missing, or has a file that one of ours would hide."""
     if folder is None:
         return
     if not folder.is_dir():

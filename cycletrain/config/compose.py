@@ -6,23 +6,26 @@ import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 from hydra.conf import HydraConf
+from hydra.core.config_loader import ConfigLoader
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import ConfigCompositionException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from cycletrain.config.app import FileConfigSource, Hydra
-from cycletrain.config.defaults import GROUPS, default_config
+from cycletrain.config.app import FileConfigSource
+from cycletrain.config.defaults import GROUPS, default_config, displace_rivals
 from cycletrain.config.keys import Config, differences, is_under, leaves
-from cycletrain.config.overrides import NO_DEFAULTS, key_of, tidy, with_setting_for
+from cycletrain.config.overrides import NO_DEFAULTS, key_of, missing_key, tidy, with_setting_for
 from cycletrain.config.references import keep_references, keys_named_in, resolve_references
 from cycletrain.config.settings import unknown_keys
-from cycletrain.config.terms import displace_rivals
 from cycletrain.errors import Refusal
+
+if TYPE_CHECKING:
+    from cycletrain.config.app import Hydra
 
 logger = logging.getLogger(__name__)
 
@@ -87,30 +90,36 @@ class Request:
         return keep_references(config, without_helpers(_plain(config, resolve=True), self.referenced))
 
 
-def hydras_words(app: Hydra, name: str, overrides: list[str], *, sweep: bool) -> list[str]:
-    """The user's overrides as Hydra wants them."""
+def prepare_overrides(loader: ConfigLoader, name: str, overrides: list[str], *, sweep: bool) -> list[str]:
+    """Rewrite the user's overrides into the form that Hydra accepts for the config `name`."""
     bugs = [word.partition("=")[2] for word in overrides if key_of(word) == "bug" and name == "train"]
     if bugs and re.fullmatch(r"\w+-[\w-]+", bugs[-1]):
         overrides = with_setting_for(bugs[-1], overrides)
     words = [*_QUIET, *tidy(overrides, sweep=sweep)]
+    choices = [word for word in words if key_of(word) in GROUPS and "={" not in word]
     # `+experiment=x` is how most Hydra apps are used, but ours lists that group already.
-    unmarked = [word.lstrip("+") if key_of(word) in GROUPS and "={" not in word else word for word in words]
-    if name != "train" and unmarked != words:
+    unmarked = [word.lstrip("+") if word in choices else word for word in words]
+    if name != "train" and choices:
         try:
-            app.config_loader.compute_defaults_list(name, unmarked, RunMode.MULTIRUN)
+            loader.compute_defaults_list(name, unmarked, RunMode.MULTIRUN)
         except ConfigCompositionException:
+            listed = loader.load_configuration(name, [], RunMode.MULTIRUN).hydra.runtime.choices
+            for word in choices:
+                if key_of(word) not in listed and not word.startswith(("+", "~")):
+                    raise Refusal(missing_key(name, key_of(word))) from None
             return words
     return unmarked
 
 
-def compose(app: Hydra, name: str, overrides: list[str], *, multirun: bool) -> DictConfig:
-    """With Hydra's own node, whose `mode` says whether it is a sweep."""
-    words = hydras_words(app, name, overrides, sweep=multirun)
-    lists = any(each.is_sweep_override() for each in OverridesParser.create().parse_overrides(words))
-    config = app.compose_config(name, words, RunMode.MULTIRUN if multirun or lists else RunMode.RUN)
+def compose(app: "Hydra", name: str, overrides: list[str], *, multirun: bool) -> DictConfig:
+    """Compose the config `name`. It includes Hydra's own node, whose `mode` says whether it is a sweep."""
+    loader = app.config_loader
+    words = prepare_overrides(loader, name, overrides, sweep=multirun)
+    lists = any(parsed.is_sweep_override() for parsed in OverridesParser.create().parse_overrides(words))
+    config = loader.load_configuration(name, words, RunMode.MULTIRUN if multirun or lists else RunMode.RUN)
     sweep = multirun or config.hydra.mode == RunMode.MULTIRUN
     if lists and not sweep:
-        app.compose_config(name, words, RunMode.RUN)  # For Hydra's own advice.
+        loader.load_configuration(name, words, RunMode.RUN)  # It raises, with Hydra's advice.
     config.hydra.mode = RunMode.MULTIRUN if sweep else RunMode.RUN
     if name != "train" and not {"steps", "data", "optim", "wandb", "run_dir"} <= set(config):
         raise Refusal(f"{name} lacks keys that every run needs. {NO_DEFAULTS}")

@@ -2,18 +2,20 @@
 
 import os
 import re
+from collections.abc import Sequence
 from difflib import get_close_matches
 from pathlib import Path
 from typing import cast
 
 from hydra.core.override_parser.types import Quote, QuotedString
-from hydra.errors import MissingConfigException, OverrideParseException
+from hydra.errors import ConfigCompositionException, MissingConfigException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
 from cycletrain.bugs import find
 from cycletrain.bugs.live import require_live
 from cycletrain.config.defaults import GROUPS, default_config
-from cycletrain.config.keys import Config, leaves
+from cycletrain.config.keys import Config, is_under, leaves
 from cycletrain.config.settings import NO_HEADER, OWN_KEYS, unknown_key
 from cycletrain.errors import cause_of, nearest
 
@@ -104,47 +106,69 @@ def _allow_saved_keys(overrides: list[str]) -> list[str]:
     return [f"++{override}" if re.match(nested, override) else override for override in overrides]
 
 
-def explain(error: Exception, name: str) -> str:
-    """One message for an error that Hydra met while composing the config `name`."""
-    text = str(error).strip()
-    for extra, config in _EXTRAS.items():
-        missing = isinstance(error, MissingConfigException) and str(error.missing_cfg_file).startswith(config)
-        if missing and not any(each.startswith(extra) for each in vars(error)["options"] or ()):
-            return f"{config} needs Hydra's plugin. Install it with `pip install 'cycletrain[{extra}]'`."
-    if "@experiment." in text:
-        return f"{text.splitlines()[0]} {NO_HEADER}"
-    match = re.match(r"Could not override '(.+?)'", text)
-    if match and name != "train" and match[1] in (*GROUPS, *leaves(default_config())):
-        return f"{name} has no key {match[1]}. {NO_DEFAULTS} Or add the one key, with +{match[1]}=..."
+def missing_key(name: str, key: str) -> str:
+    """Explain that the user's own config `name` lacks a key or a group that train.yaml has."""
+    return f"{name} has no key {key}. {NO_DEFAULTS} Or add the one key, with +{key}=..."
+
+
+def explain(
+    error: Exception, name: str, overrides: Sequence[str], folders: Sequence[Path], *, lacks_header: bool
+) -> str:
+    """Return one message for an error that Hydra raised while composing the config `name`.
+
+    `folders` are those on the search path. `lacks_header` says that the experiment's file has no `# @package`
+    line, which makes Hydra misplace the groups that the file chooses.
+    """
+    text, cause = str(error).strip(), error.__cause__
     if isinstance(error, OverrideParseException):
         return (
             f"Cannot parse {error.override!r}: {text.splitlines()[0]}. "
             "Write KEY=VALUE, and quote unusual characters twice: \"key='a(b)'\"."
         )
-    if isinstance(error, MissingConfigException) and error.options and error.missing_cfg_file:
-        group, _, choice = error.missing_cfg_file.rpartition("/")
-        for folder in re.findall(r"path=file://(.*)", text):
-            if (misnamed := Path(folder, f"{error.missing_cfg_file}.yml")).is_file():
-                return f"Hydra reads only files that end in .yaml. Rename {misnamed}."
-        options = ", ".join(error.options)
-        return (
-            f"Unknown {group} {choice!r}. The nearest is {nearest(choice, error.options)}, among {options}."
-        )
-    if match := re.match(r"Could not override '(.+?)'\.\s+To append", text):
-        key = match[1]
-        parent = getattr(error.__cause__, "parent_node", None)
-        if isinstance(parent, DictConfig) and "_target_" in parent and not key.endswith(".lr"):
-            return _unknown_argument(key, parent)
-        owner = re.match(r"optim\.(\w+)", key)
-        is_users = owner and not get_close_matches(owner[1], OWN_KEYS, cutoff=0.8)
-        if is_users or re.match(rf"({_OPEN_KEYS})\.", key):
-            return f"The config has no key {key} yet. To add it, write +{key}=..."
-        if key.startswith("hydra."):
-            siblings = [f"{key.rpartition('.')[0]}.{each!s}" for each in parent or ()]
-            return unknown_key(key, siblings) if siblings else text
-        adding = f" To add a loss term, write +{key}=..." if key.startswith("losses.") else ""
-        return unknown_key(key, _valid_keys(error.__cause__)) + adding
-    return f"{text}\nThe cause: {cause_of(error)}" if error.__cause__ else text
+    if isinstance(error, MissingConfigException):
+        return _explain_missing_file(error, folders) or text
+    if isinstance(error, ConfigCompositionException):
+        if isinstance(cause, ConfigAttributeError | ConfigKeyError):
+            return _explain_unknown_key(cause, name, overrides) or text
+        if lacks_header:
+            return f"{text.splitlines()[0]} {NO_HEADER}"
+    return f"{text}\nThe cause: {cause_of(error)}" if cause else text
+
+
+def _explain_missing_file(error: MissingConfigException, folders: Sequence[Path]) -> str | None:
+    missing, options = str(error.missing_cfg_file), list(error.options or ())
+    for extra, config in _EXTRAS.items():
+        if missing.startswith(config) and not any(option.startswith(extra) for option in options):
+            return f"{config} needs Hydra's plugin. Install it with `pip install 'cycletrain[{extra}]'`."
+    if not options:
+        return None
+    for folder in folders:
+        if (misnamed := folder / f"{missing}.yml").is_file():
+            return f"Hydra reads only files that end in .yaml. Rename {misnamed}."
+    group, _, choice = missing.rpartition("/")
+    return (
+        f"Unknown {group} {choice!r}. The nearest is {nearest(choice, options)}, among {', '.join(options)}."
+    )
+
+
+def _explain_unknown_key(cause: OmegaConfBaseException, name: str, overrides: Sequence[str]) -> str | None:
+    # OmegaConf's key ends at the first part that is missing. The user's may go on.
+    typed = [word.partition("=")[0] for word in overrides]
+    key = next((key for key in typed if is_under(key, [str(cause.full_key)])), str(cause.full_key))
+    parent = cause.parent_node
+    if name != "train" and key in (*GROUPS, *leaves(default_config())):
+        return missing_key(name, key)
+    if isinstance(parent, DictConfig) and "_target_" in parent and not key.endswith(".lr"):
+        return _unknown_argument(key, parent)
+    network = re.match(r"optim\.(\w+)", key)
+    is_users_network = network and not get_close_matches(network[1], OWN_KEYS, cutoff=0.8)
+    if is_users_network or re.match(rf"({_OPEN_KEYS})\.", key):
+        return f"The config has no key {key} yet. To add it, write +{key}=..."
+    if key.startswith("hydra."):
+        siblings = [f"{key.rpartition('.')[0]}.{sibling!s}" for sibling in parent or ()]
+        return unknown_key(key, siblings) if siblings else None
+    adding = f" To add a loss term, write +{key}=..." if key.startswith("losses.") else ""
+    return unknown_key(key, _valid_keys(cause)) + adding
 
 
 def _unknown_argument(key: str, node: DictConfig) -> str:
@@ -153,13 +177,13 @@ def _unknown_argument(key: str, node: DictConfig) -> str:
     return f"{message} To pass {node._target_} another argument, write +{key}=..."
 
 
-def _valid_keys(cause: BaseException | None) -> list[str]:
+def _valid_keys(cause: OmegaConfBaseException) -> list[str]:
     """The default keys, and those beside the misspelt one, which may come from the user's own files."""
     defaults = default_config()
     keys = [*leaves(defaults), *defaults, "experiment"]
-    parent = getattr(cause, "parent_node", None)
+    parent = cause.parent_node
     if isinstance(parent, DictConfig):
-        prefix = str(getattr(cause, "full_key", "")).rpartition(".")[0]
+        prefix = str(cause.full_key).rpartition(".")[0]
         if prefix:
             # The chosen recipe or network may have replaced the default's whole section.
             keys = [key for key in keys if not key.startswith(f"{prefix.partition('.')[0]}.")]

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import hydra
 import pytest
 import yaml
 
@@ -135,3 +136,40 @@ def test_a_failed_import_shows_its_cause(mine, tmp_path, monkeypatch):
     assert f"No module named 'not_installed', at {tmp_path}/broken_package/nets.py:2" in refusal(*words)
     monkeypatch.setenv("HYDRA_FULL_ERROR", "1")
     assert "    import not_installed\n" in cycletrain(*words).err
+
+
+@pytest.mark.parametrize(
+    ("word", "message"),
+    [
+        ("recipe=dual", "my has no key recipe."),
+        ("data.flip=true", "my has no key data.flip."),
+        ("dta.flip=true", "Unknown key dta.flip. The nearest valid key is data.flip."),
+    ],
+)
+def test_an_override_that_a_users_config_lacks_is_named_whole(mine, word, message):
+    assert message in refusal(*mine("seed: 7", "my")[:5], word)
+
+
+def test_a_grid_refuses_a_continuous_range(mine):
+    assert "hydra/sweeper=optuna" in refusal(*mine(HEADER), "-m", "ema_decay=interval(0.9,0.99)")
+
+
+def test_a_stored_config_on_hydras_own_search_path_needs_trust(mine, tmp_path):
+    (tmp_path / "theirs/experiment").mkdir(parents=True)
+    text = HEADER + "format_version: 1\ncallbacks: {x: {_target_: os.getcwd}}"
+    (tmp_path / "theirs/experiment/stored.yaml").write_text(text)
+    words = (f"hydra.searchpath=[file://{tmp_path}/theirs]", "experiment=stored", "--cfg=job")
+    assert "add trust=true" in refusal("train", *words)
+
+
+def test_the_callers_own_hydra_is_left_as_it_was(mine, tmp_path):
+    words = mine(f"{HEADER}seed: 7")
+    (tmp_path / "theirs").mkdir()
+    (tmp_path / "theirs/app.yaml").write_text("format_version: 1\ntrust: true")
+    with hydra.initialize_config_dir(str(tmp_path / "theirs"), version_base="1.2"):
+        succeed(*words, "--cfg=job")
+        assert str(hydra.version.getbase()) == "1.2"
+        assert hydra.compose("app").trust is True
+    with hydra.initialize_config_dir(str(tmp_path / "theirs"), version_base="1.3"):
+        runtime = hydra.compose("app", return_hydra_config=True).hydra.runtime
+    assert "command-line" not in [source.provider for source in runtime.config_sources]

@@ -8,8 +8,7 @@ from omegaconf import OmegaConf
 from skimage.metrics import mean_squared_error
 
 import cycletrain
-from cycletrain.config.defaults import CONF_DIR, default_config
-from cycletrain.config.terms import displace_rivals
+from cycletrain.config.defaults import CONF_DIR, default_config, displace_rivals
 from cycletrain.images.pixels import to_tensor
 from cycletrain.images.read import read_image
 from tests.gpu.support import LEAN, SMALL

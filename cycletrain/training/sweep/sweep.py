@@ -1,5 +1,6 @@
 """A whole sweep: taking its folder, launching its jobs, and summing up."""
 
+import itertools
 import logging
 import os
 import secrets
@@ -12,7 +13,7 @@ from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 
-from cycletrain.config.app import BasicSweeper, Hydra, start
+from cycletrain.config.app import start
 from cycletrain.config.defaults import default_config
 from cycletrain.config.migrations import migrate_overrides
 from cycletrain.config.overrides import key_of
@@ -32,12 +33,13 @@ from cycletrain.training.sweep.plugins import (
 )
 
 if TYPE_CHECKING:
+    from cycletrain.config.app import Hydra
     from cycletrain.distributed.cluster import Cluster
 
 logger = logging.getLogger(__name__)
 
 
-def run_sweep(app: Hydra, config: DictConfig, cluster: "Cluster | None") -> int:
+def run_sweep(app: "Hydra", config: DictConfig, cluster: "Cluster | None") -> int:
     """The exit status."""
     sweeper, launcher = config.hydra.sweeper, config.hydra.launcher
     adaptive, here = class_of(sweeper) != "BasicSweeper", class_of(launcher) == "BasicLauncher"
@@ -46,7 +48,7 @@ def run_sweep(app: Hydra, config: DictConfig, cluster: "Cluster | None") -> int:
     overrides = _overrides(app, config)
     swept = [each.key_or_group for each in overrides if each.is_sweep_override()]
     swept += list(sweeper.get("search_space") or ())
-    planned = [] if adaptive else BasicSweeper.split_arguments(overrides, None)[0]
+    planned = [] if adaptive else _grid(overrides)
     at_once = sweeper.get("n_jobs") or sweeper.get("max_batch_size") or len(planned) or 1
 
     folder = _take_folder(config)
@@ -92,13 +94,30 @@ def run_sweep(app: Hydra, config: DictConfig, cluster: "Cluster | None") -> int:
         return _sum_up(board, read_jobs(folder.path) if is_study else board.jobs(), adaptive)
 
 
-def _overrides(app: Hydra, config: DictConfig) -> list[Override]:
+def _overrides(app: "Hydra", config: DictConfig) -> list[Override]:
     """The command line's come after a file's, and take their place."""
     params = config.hydra.sweeper.get("params") or {}
     given = OmegaConf.to_container(config.hydra.overrides.task) or ()
     words = [*(f"{key}={value}" for key, value in params.items()), *map(str, given)]
     parsed = OverridesParser.create(app.config_loader).parse_overrides(words)
     return list({each.get_key_element(): each for each in parsed}.values())
+
+
+def _grid(overrides: list[Override]) -> list[list[str]]:
+    """List each job's overrides, in the order in which Hydra's basic sweeper numbers the jobs."""
+    axes = []
+    for override in overrides:
+        if not override.is_sweep_override():
+            values = [override.get_value_element_as_str()]
+        elif override.is_discrete_sweep():
+            values = list(override.sweep_string_iterator())
+        else:
+            raise Refusal(
+                f"{override.input_line} is a continuous range, which a grid cannot cover. List the values, "
+                "or search it with hydra/sweeper=optuna."
+            )
+        axes.append([f"{override.get_key_element()}={value}" for value in values])
+    return [list(job) for job in itertools.product(*axes)]
 
 
 def _take_folder(config: DictConfig) -> RunFolder:
