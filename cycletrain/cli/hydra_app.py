@@ -1,4 +1,4 @@
-"""Handing `cycletrain train` to Hydra, so that its flags, launchers and sweepers work as in any Hydra app."""
+"""Hands `cycletrain train` to Hydra, so that its flags, launchers and sweepers work as in any Hydra app."""
 
 import argparse
 import logging
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 
 def launch(arguments: argparse.Namespace, cluster: "Cluster | None") -> int:
+    """Print what a flag asks for, or run one job or a sweep. Return the exit status."""
     name = arguments.config_name or "train"
     for flag in ("resolve", "package"):
         if getattr(arguments, flag) and not arguments.cfg:
@@ -48,6 +49,8 @@ def launch(arguments: argparse.Namespace, cluster: "Cluster | None") -> int:
 
 
 def _run_alone(app: "Hydra", config: DictConfig, cluster: "Cluster | None") -> None:
+    """Run one job, and remove the folder that Hydra made for it if that stays empty."""
+
     def job(config: DictConfig) -> float | None:
         load_the_libraries()
         from cycletrain.training.run import run_job
@@ -67,7 +70,7 @@ def _run_alone(app: "Hydra", config: DictConfig, cluster: "Cluster | None") -> N
 
 
 def _print(app: "Hydra", name: str, arguments: argparse.Namespace) -> bool:
-    """Whether a flag has asked Hydra to print something, in place of a run."""
+    """Print what one of Hydra's flags asks for, and return whether there was such a flag."""
     if arguments.shell_completion:
         # Hydra takes the first word for the program, and ours has a command after it.
         line = re.fullmatch(
@@ -103,6 +106,7 @@ def _print(app: "Hydra", name: str, arguments: argparse.Namespace) -> bool:
 
 
 def _print_saved(package: str | None, config: DictConfig) -> None:
+    """Print the config that `resume` or `init_from` leads to."""
     from cycletrain.training.build.start import find_start
 
     saved = OmegaConf.create(find_start(Request.of_job(config, HydraConfig.get())).settings.stored())

@@ -1,1 +1,1 @@
-"""Composing a config, checking it, and deciding what a saved one may name."""
+"""Composing a config, checking it, migrating a stored one, and deciding which code that may name."""

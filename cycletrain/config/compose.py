@@ -1,4 +1,4 @@
-"""From a user's words to one job's config, and telling what they chose from what is merely a default."""
+"""Composes one job's config from the user's overrides, and tells their choices from the defaults."""
 
 import copy
 import logging
@@ -49,7 +49,7 @@ class Request:
 
     @classmethod
     def of_job(cls, config: DictConfig, hydra: HydraConf) -> "Request":
-        """`hydra` is Hydra's own node, which `config` is without."""
+        """Build the request from what Hydra gives a job: its config, and Hydra's own node."""
         own = _plain(cast(DictConfig, hydra), resolve=False)
         named = set(map(key_of, own["overrides"]["task"]))
         for key, value in leaves(_plain(config, resolve=False)).items():
@@ -70,19 +70,24 @@ class Request:
         return cls(config, frozenset(chosen), choices, frozenset(referenced), typed_in)
 
     def chose(self, root: str) -> bool:
+        """Whether the user set `root`, or any key under it."""
         return any(is_under(key, [root]) for key in self.chosen)
 
     def choosing(self, key: str, value: object) -> "Request":
+        """Return a copy in which the user has set a top-level key."""
         config = copy.deepcopy(self.config)
         config[key] = value
         return replace(self, config=config, chosen=self.chosen | {key})
 
     def value(self, key: str) -> object:
-        """Of a top-level key that holds one value."""
+        """Return the resolved value of a top-level key."""
         return resolve_references(self.resolved({})).get(key)
 
     def resolved(self, instead: Config) -> Config:
-        """The config as a run stores it. `instead` replaces top-level keys before anything refers to them."""
+        """Return the config as a run stores it: resolved, but for references to variables and `run_dir`.
+
+        `instead` replaces top-level keys before anything refers to them.
+        """
         config = self.config
         if instead:
             config = OmegaConf.create(_plain(self.config, resolve=False) | instead)
@@ -128,7 +133,7 @@ def compose(app: "Hydra", name: str, overrides: list[str], *, multirun: bool) ->
 
 
 def _place_run(config: DictConfig) -> None:
-    """A `hydra.run.dir` of the user's is the run folder."""
+    """Make `hydra.run.dir` the run folder if the user set it, and else keep Hydra from making a folder."""
     hydra = _plain(config.hydra, resolve=False)
     if "hydra.sweep.dir" in map(key_of, hydra["overrides"]["hydra"]):
         logger.warning("hydra.sweep.dir has no effect without --multirun.")
@@ -142,6 +147,7 @@ def _place_run(config: DictConfig) -> None:
 
 
 def _place_sweep(config: DictConfig) -> None:
+    """Make `run_dir` the sweep's folder, unless the user set `hydra.sweep.dir`."""
     hydra = _plain(config.hydra, resolve=False)
     if "hydra.run.dir" in map(key_of, hydra["overrides"]["hydra"]) and hydra["run"]["dir"] != ".":
         logger.warning("hydra.run.dir has no effect on a sweep, whose folder is run_dir or hydra.sweep.dir.")
@@ -159,7 +165,7 @@ def _is_placed(config: DictConfig, kind: str, default: str) -> bool:
         return True
     if key not in map(key_of, hydra["overrides"]["hydra"]):
         return False
-    ours, theirs = (Path(str(each)).expanduser() for each in (config.run_dir, config.hydra[kind].dir))
+    ours, theirs = (Path(str(folder)).expanduser() for folder in (config.run_dir, config.hydra[kind].dir))
     if kind == "run" and ours.resolve() != theirs.resolve():
         raise Refusal(f"run_dir is {ours} and {key} is {theirs}, but both name the run folder. Give one.")
     return True
@@ -182,6 +188,7 @@ def _plain(config: DictConfig, *, resolve: bool) -> Config:
 
 
 def referenced_keys(unresolved: Config) -> Iterator[str]:
+    """Yield the full name of each key that an interpolation refers to."""
     for key, value in leaves(unresolved).items():
         for name in keys_named_in(str(value)):
             levels_up = len(name) - len(name.lstrip(".")) - isinstance(value, list)
@@ -190,7 +197,7 @@ def referenced_keys(unresolved: Config) -> Iterator[str]:
 
 
 def without_helpers(resolved: Config, referenced: Collection[str]) -> Config:
-    """Any other key that we do not know stays, to be refused."""
+    """Drop the user's own keys that only serve interpolations. Other unknown keys stay, to be refused."""
     for root, value in unknown_keys(resolved).items():
         for key in leaves({root: value}):
             if is_under(key, referenced):
@@ -199,7 +206,7 @@ def without_helpers(resolved: Config, referenced: Collection[str]) -> Config:
 
 
 def _drop(key: str, config: Config, root: str) -> None:
-    """And the sections that it leaves empty, up to `root`."""
+    """Delete `key`, and the sections up to `root` that this leaves empty."""
     *parents, last = key.split(".")
     section = config
     for parent in parents:

@@ -7,6 +7,7 @@ Config: TypeAlias = dict[str, Any]
 
 
 def leaves(config: Mapping[str, Any], prefix: str = "") -> Config:
+    """Flatten a nested config into dotted keys. An empty section counts as a value."""
     found: Config = {}
     for key, value in config.items():
         if isinstance(value, Mapping) and value:
@@ -17,11 +18,13 @@ def leaves(config: Mapping[str, Any], prefix: str = "") -> Config:
 
 
 def differences(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str]:
+    """Return the dotted keys that differ, or that only one of the configs has."""
     a, b = leaves(first), leaves(second)
     return [key for key in a | b if key not in a or key not in b or a[key] != b[key]]
 
 
 def is_under(key: str, roots: Iterable[str]) -> bool:
+    """Whether `key` is one of `roots`, or lies below one."""
     return any(key == root or key.startswith(f"{root}.") for root in roots)
 
 

@@ -27,7 +27,7 @@ class Monitor:
     mode: Direction
 
     def loss(self, value: float | None) -> float:
-        """Lower is better, and a value that is missing or NaN is the worst."""
+        """Turn a score into a number of which lower is better. A missing score or NaN is the worst."""
         if value is None or math.isnan(value):
             return math.inf
         return -value if self.mode == "max" else value
@@ -37,5 +37,5 @@ class Monitor:
 
 
 def summary_key(name: str) -> str:
-    """What summary.json calls a logged score."""
+    """Return the name in summary.json of a logged score."""
     return name.removeprefix("val/").replace("/", "_")

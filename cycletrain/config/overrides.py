@@ -1,4 +1,4 @@
-"""Between the user's words and Hydra's: paths on the way in, errors on the way out."""
+"""Rewrites the user's overrides for Hydra, and Hydra's errors for the user."""
 
 import os
 import re
@@ -49,7 +49,7 @@ def key_of(override: str) -> str:
 
 
 def with_setting_for(bug: str, overrides: list[str]) -> list[str]:
-    """With what that bug needs in order to strike, unless the user has chosen."""
+    """Prepend the overrides that a bug needs in order to show, except for keys that the user has set."""
     named, setting = set(map(key_of, overrides)), require_live(find(bug).name).setting
     if named & {"resume", "experiment"}:
         return overrides
@@ -57,6 +57,7 @@ def with_setting_for(bug: str, overrides: list[str]) -> list[str]:
 
 
 def tidy(overrides: list[str], *, sweep: bool) -> list[str]:
+    """Quote paths and free text, and fix `+` prefixes and null groups, so that Hydra accepts them."""
     words = []
     for override in overrides:
         (marked, equals, value), key = override.partition("="), key_of(override)
@@ -78,7 +79,7 @@ def tidy(overrides: list[str], *, sweep: bool) -> list[str]:
 
 
 def _quote_value(value: str, *, sweep: bool, may_be_list: bool) -> str:
-    """A path that exists is taken as it stands, whatever else its commas and brackets could mean."""
+    """Quote a path, a list of paths or a sweep over paths. One that exists is never split at commas."""
     if "${" in value:
         return value
     if value and os.path.exists(os.path.expanduser(value)):  # noqa: PTH110, PTH111 (Path's raise on odd names)
@@ -96,11 +97,15 @@ def _quote(path: str) -> str:
 
 
 def starts_from_saved(overrides: list[str]) -> bool:
+    """Whether the overrides set `resume` or `init_from`."""
     return any(re.match(r"\+*(resume|init_from)=(?!'?(null|None)'?$)", override) for override in overrides)
 
 
 def _allow_saved_keys(overrides: list[str]) -> list[str]:
-    """A saved network has keys that the default one lacks. They are checked once it has been read."""
+    """Prefix nested keys with `++`, since a saved network has keys that the default one lacks.
+
+    They are checked once the saved config has been read.
+    """
     ours = "generator|degenerator|noise|critic|degradation|recipe|losses|optim"
     nested = rf"({ours}|{_OPEN_KEYS})\.[\w.]+="
     return [f"++{override}" if re.match(nested, override) else override for override in overrides]
@@ -178,7 +183,7 @@ def _unknown_argument(key: str, node: DictConfig) -> str:
 
 
 def _valid_keys(cause: OmegaConfBaseException) -> list[str]:
-    """The default keys, and those beside the misspelt one, which may come from the user's own files."""
+    """Return the default keys, and those beside the misspelt one, which may be the user's own."""
     defaults = default_config()
     keys = [*leaves(defaults), *defaults, "experiment"]
     parent = cause.parent_node

@@ -32,10 +32,10 @@ _MARK = "/REFERENCE{}_"
 
 
 def keep_references(config: DictConfig, resolved: Config) -> Config:
-    """`resolved`, with references in place of the values that came from them. `config` is unresolved.
+    """Return `resolved` with references in place of the values that came from them.
 
-    It resolves the config once more with a mark for each reference, and looks where the marks have gone. That
-    also follows them through helper keys, and into longer texts.
+    `config` is unresolved. It is resolved once more with a mark for each reference, to see where the marks
+    end up. That also follows them through helper keys, and into longer texts.
     """
     written, marks = cast(Config, OmegaConf.to_container(config)), {RUN_DIR: _MARK.format(0)}
 
@@ -69,7 +69,7 @@ def keep_references(config: DictConfig, resolved: Config) -> Config:
 
 
 def resolve_references(stored: Config) -> Config:
-    """The config as a run uses it."""
+    """Replace each reference in a stored config by its present value."""
     places = [place for place, _ in interpolations(stored)]
     if not places:
         return stored
@@ -87,7 +87,7 @@ def resolve_references(stored: Config) -> Config:
 
 
 def standing_alone(node: Config, run_dir: str) -> Config:
-    """A network's node for its weights file, which has no run folder to refer to."""
+    """Resolve `${run_dir}` in a network's node, because a weights file has no run folder to refer to."""
     node = copy.deepcopy(node)
     for place, text in list(interpolations(node)):
         put(node, place, text.replace(RUN_DIR, run_dir))
@@ -95,6 +95,7 @@ def standing_alone(node: Config, run_dir: str) -> Config:
 
 
 def interpolations(config: object) -> Iterator[tuple[Place, str]]:
+    """Yield the place and text of each value that holds an interpolation."""
     return ((place, value) for place, value, _ in walk(config) if isinstance(value, str) and "${" in value)
 
 
@@ -107,7 +108,10 @@ def dotted(place: Place) -> str:
 
 
 def walk(node: object, place: Place = (), theirs: bool = False) -> Iterator[tuple[Place, Any, bool]]:
-    """Each plain value, and whether it may be a secret: a path, or an argument of someone else's class."""
+    """Yield each value with its place, and whether it may be a secret.
+
+    Paths may be secrets, and so may the arguments of a class that is neither ours nor PyTorch's.
+    """
     if isinstance(node, Mapping):
         theirs = theirs or not str(node.get("_target_", _OUR_PACKAGES[0])).startswith(_OUR_PACKAGES)
         for key, value in node.items():
@@ -135,12 +139,12 @@ def _marked_value(root: DictConfig, place: Place) -> object:
 
 
 def _source(written: Config, place: Place) -> tuple[Place, str] | None:
-    """The text that made the value at `place`, or the list around it, if that text draws on a variable."""
+    """Find the text that made the value at `place`, or the list around it, if it reads a variable."""
     texts = dict(interpolations(written))
     known = {dotted(other): str(value) for other, value, _ in walk(written) if other != ("run_dir",)}
 
     def inlined(text: str) -> str:
-        """With the text of each key that it names, because a helper key is not stored."""
+        """Replace each key that `text` names by that key's text, because a helper key is not stored."""
         return _KEY.sub(lambda name: inlined(known[name[1]]) if name[1] in known else name[0], text)
 
     for length in range(len(place), 0, -1):
@@ -153,5 +157,5 @@ _NAMED_KEY = re.compile(r"\$\{\s*(?:oc\.(?:select|dict\.keys|dict\.values)\s*:\s
 
 
 def keys_named_in(text: str) -> list[str]:
-    """The config keys that the interpolations in `text` refer to."""
+    """Return the config keys that the interpolations in `text` refer to."""
     return _NAMED_KEY.findall(text)

@@ -1,6 +1,7 @@
 """The keys of a run's config and the values they may take.
 
-The check follows composition, because Hydra's own schemas let `+misspelt.key=1` through.
+A default here is the one in conf/train.yaml, which a test checks. Older defaults belong in migrations.py. The
+check follows composition, because Hydra's own schemas let `+misspelt.key=1` through.
 """
 
 import re
@@ -74,7 +75,7 @@ def _live_bug(name: str) -> str:
 
 
 def seconds_of(duration: Any) -> float:
-    """In the forms of Lightning's `max_time`."""
+    """Convert a duration, in either form of Lightning's `max_time`, to seconds."""
     try:
         if isinstance(duration, str) and re.fullmatch(r"\d+(:\d\d){3}", duration):
             units = "days", "hours", "minutes", "seconds"
@@ -101,14 +102,14 @@ _SCHEDULE = {"_target_": "cycletrain.engine.schedule.Schedule", "shape": "linear
 
 
 def _defaulting(default: Config) -> BeforeValidator:
-    """A node that names no class has the default one, with its own arguments on top."""
+    """Give a node that has no `_target_` the `default` one, with its own arguments on top."""
     return BeforeValidator(
         lambda node: default | node if isinstance(node, dict) and "_target_" not in node else node
     )
 
 
 def _with_own_keys(empty: object) -> AfterValidator:
-    """Stored configs have an entry for each of them."""
+    """Add an `empty` entry for each of `OWN_KEYS` that is missing, so that all can be looked up."""
     return AfterValidator(lambda given: dict.fromkeys(OWN_KEYS, empty) | given)
 
 
@@ -159,12 +160,13 @@ class TermSettings(_Section):
     loss: Target
 
 
-def _weighing_1(term: object) -> object:
+def _default_weight(term: object) -> object:
+    """Give a loss term the weight 1 if it has neither a weight nor a share."""
     return {"weight": 1.0} | term if isinstance(term, dict) and term.get("share") is None else term
 
 
-def _on_the_real_pairs(terms: object) -> object:
-    """A term that names no pair joins those that are `of: paired`, if the network has any."""
+def _default_pair(terms: object) -> object:
+    """Give `of: paired` to the terms that name no pair, if another of the network's terms has it."""
     if not isinstance(terms, dict) or not all(isinstance(term, dict) for term in terms.values()):
         return terms
     if any(term.get("of") == "paired" for term in terms.values()):
@@ -173,7 +175,7 @@ def _on_the_real_pairs(terms: object) -> object:
 
 
 Terms = Annotated[
-    dict[str, Annotated[TermSettings, BeforeValidator(_weighing_1)]], BeforeValidator(_on_the_real_pairs)
+    dict[str, Annotated[TermSettings, BeforeValidator(_default_weight)]], BeforeValidator(_default_pair)
 ]
 
 
@@ -254,18 +256,19 @@ class Settings(_Section):
     _references: dict[Place, str] = PrivateAttr(default_factory=dict)
 
     def stored(self) -> Config:
-        """The config to write or to show. It has references where `model_dump` has their values."""
+        """Return the config to write or to show. It has references where `model_dump` has their values."""
         config = self.model_dump()
         for place, text in self._references.items():
             put(config, place, text)
         return config
 
     def stored_network(self, name: str) -> Config:
+        """Return a network's node as its weights file stores it."""
         stored = self.stored()
         return standing_alone(stored[name] if name in OWN_KEYS else stored["networks"][name], self.run_dir)
 
     def in_folder(self, run_dir: Path) -> "Settings":
-        """With `run_dir`, and all that refers to it, changed."""
+        """Return a copy with another `run_dir`, which every reference to it follows."""
         return check_settings(self.stored() | {"run_dir": str(run_dir)})
 
     @property
@@ -274,7 +277,7 @@ class Settings(_Section):
 
     @property
     def perceptual_metrics(self) -> list[str]:
-        """Those that are listed, and the monitor, unless that is a metric of the user's by the same name."""
+        """The perceptual metrics to compute: those listed, and the monitor if it is one of ours."""
         watched = [name for name in PERCEPTUAL if self.monitor == f"val/{name}" and name not in self.metrics]
         return [*self.perceptual.metrics, *watched]
 
@@ -297,6 +300,7 @@ class Settings(_Section):
         return getattr(self, name) if name in OWN_KEYS else self.networks.get(name)
 
     def average_of(self, name: str) -> float | None:
+        """Return the decay of a network's moving average, or None if it has none."""
         optim = self.optim.get(name)
         return (optim and optim.ema_decay) or (self.ema_decay if name == "generator" else None)
 
@@ -319,12 +323,12 @@ def check_settings(stored: Config, *, resolve: bool = True) -> Settings:
 
 
 def unknown_keys(config: Config) -> Config:
-    """With their values."""
+    """Return the keys that the schema does not have, with their values."""
     try:
         Settings.model_validate(config)
     except ValidationError as error:
         return dict(
-            _locate(each["loc"], config) for each in error.errors() if each["type"] == "extra_forbidden"
+            _locate(fault["loc"], config) for fault in error.errors() if fault["type"] == "extra_forbidden"
         )
     return {}
 
@@ -338,6 +342,7 @@ def unknown_key(key: str, valid: list[str]) -> str:
 
 
 def _misplaced(config: Config, prefix: str = "") -> Iterator[str]:
+    """Yield a message for each key that a file has put at the wrong level."""
     for key, value in config.items():
         if "." in str(key):
             nested = ": {".join(str(key).split(".")) + ": ..." + "}" * str(key).count(".")
@@ -349,6 +354,7 @@ def _misplaced(config: Config, prefix: str = "") -> Iterator[str]:
 
 
 def _explain(error: ValidationError, config: Config) -> list[str]:
+    """Turn pydantic's errors into one message for each key."""
     unknown: list[str] = []
     said: list[str] = []
     reasons: dict[str, list[str]] = {}
@@ -398,7 +404,7 @@ def _hint(key: str, value: object) -> str:
 
 
 def _locate(location: tuple[int | str, ...], config: Config) -> tuple[str, Any]:
-    """The key and value that an error is about. Its location also names union members, which are no keys."""
+    """Return the key and value that an error is about, without the union members in its location."""
     parts: list[str] = []
     value: Any = config
     for part in location:
@@ -409,8 +415,8 @@ def _locate(location: tuple[int | str, ...], config: Config) -> tuple[str, Any]:
     return ".".join(parts), value
 
 
-def _misnamed(settings: Settings) -> list[str]:
-    """A network's name is also that of an attribute, and of a file."""
+def _name_problems(settings: Settings) -> list[str]:
+    """Check the names of networks and metrics, which become names of attributes and files."""
     known, problems = [*OWN_KEYS, *settings.networks], []
     for name in settings.networks:
         if name in OWN_KEYS:
@@ -423,13 +429,13 @@ def _misnamed(settings: Settings) -> list[str]:
                 )
     for key in ("optim", "losses"):
         for name in getattr(settings, key).keys() - set(known):
-            problems.append(unknown_key(f"{key}.{name}", [f"{key}.{each}" for each in known]))
+            problems.append(unknown_key(f"{key}.{name}", [f"{key}.{network}" for network in known]))
     return problems
 
 
-def _unsteerable(settings: Settings) -> list[str]:
-    """Whether the run really logs its monitor is known only once it has been built."""
-    name, known = settings.monitor, [*DIRECTIONS, *(f"val/{each}" for each in settings.metrics)]
+def _monitor_problems(settings: Settings) -> list[str]:
+    """Check that the monitor has a direction. Whether the run logs it is checked once it is built."""
+    name, known = settings.monitor, [*DIRECTIONS, *(f"val/{metric}" for metric in settings.metrics)]
     if name in DIRECTIONS or (settings.monitor_mode and name.startswith("val/")):
         return []
     advice = "add monitor_mode=min or monitor_mode=max"
@@ -445,7 +451,8 @@ def _unsteerable(settings: Settings) -> list[str]:
     ]
 
 
-def _unweighable(key: str, terms: Mapping[str, TermSettings]) -> Iterator[str]:
+def _weight_problems(key: str, terms: Mapping[str, TermSettings]) -> Iterator[str]:
+    """Check that each term has a weight or a share, and that the shares add up."""
     for name, term in terms.items():
         if term.weight is None and term.share is None:
             yield f"{key}.{name} needs a weight or a share."
@@ -467,9 +474,10 @@ def _unweighable(key: str, terms: Mapping[str, TermSettings]) -> Iterator[str]:
 
 
 def _conflicts(settings: Settings) -> list[str]:
-    data, problems = settings.data, [*_misnamed(settings), *_unsteerable(settings)]
+    """Return a message for each combination of values that cannot work."""
+    data, problems = settings.data, [*_name_problems(settings), *_monitor_problems(settings)]
     for name, terms in settings.losses.items():
-        problems += _unweighable(f"losses.{name}", terms)
+        problems += _weight_problems(f"losses.{name}", terms)
     for name in settings.metrics.keys() & settings.perceptual.metrics:
         problems.append(f"metrics.{name} needs another name, because perceptual.metrics has {name} too.")
     if settings.perceptual.weights and not set(settings.perceptual_metrics) & set(ON_VGG):

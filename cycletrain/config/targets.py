@@ -1,4 +1,4 @@
-"""Building what a config names by `_target_`, and deciding whether a saved file may name it."""
+"""Builds what a config names by `_target_`, and decides whether a saved file may name it."""
 
 import inspect
 import re
@@ -38,21 +38,22 @@ _PLAIN_VARIABLE = re.compile(r"\$\{oc\.env:\w+(,[^${}]*)?\}")
 
 
 def needs_trust(config: object) -> bool:
-    return any(_foreign(config))
+    """Whether a saved config could run code other than ours."""
+    return any(_untrusted(config))
 
 
 def require_trust(config: object, source: Path, remedy: str) -> None:
     """Refuse a saved config that could run code other than ours."""
-    foreign = list(dict.fromkeys(_foreign(config)))
-    if foreign:
+    untrusted = list(dict.fromkeys(_untrusted(config)))
+    if untrusted:
         raise Refusal(
-            f"{source} names {', '.join(foreign)}, which cycletrain does not ship, and building it runs "
+            f"{source} names {', '.join(untrusted)}, which cycletrain does not ship, and building it runs "
             f"that code. If you trust the file, add {remedy}."
         )
 
 
 def build(node: Config, key: str, **extra: Any) -> Any:
-    """Hydra's `instantiate`, with errors that name the config key."""
+    """Call Hydra's `instantiate`, with errors that name the config key."""
     target = locate(node, key)
     _refuse_unknown_arguments(node, key, target)
     try:
@@ -62,7 +63,7 @@ def build(node: Config, key: str, **extra: Any) -> Any:
 
 
 def build_callable(node: Config, key: str) -> Callable[..., Any]:
-    """A function that cannot be called with the node's arguments alone is the thing itself, not its maker."""
+    """Build a callable. A function that needs more than the node's arguments is returned as a partial."""
     target, extra = locate(node, key), {}
     if inspect.isroutine(target):
         try:
@@ -76,6 +77,7 @@ def build_callable(node: Config, key: str) -> Callable[..., Any]:
 
 
 def locate(node: Config, key: str) -> Any:
+    """Import a node's `_target_`, without calling it."""
     # An installed command does not look in the current folder as `python script.py` would. It goes last,
     # and only for a user's own class, so that files lying there cannot stand in for a library.
     if needs_trust(node) and str(Path.cwd()) not in sys.path:
@@ -92,7 +94,7 @@ def locate(node: Config, key: str) -> Any:
 
 
 def _resolve(name: str) -> Any:
-    """Not `pkgutil.resolve_name`, which reports a submodule's failed import as a missing attribute."""
+    """Import a dotted name. `pkgutil.resolve_name` would report a failed import as a missing attribute."""
     first, *rest = name.split(".")
     found = import_module(first)
     for part in rest:
@@ -101,16 +103,17 @@ def _resolve(name: str) -> Any:
     return found
 
 
-def _foreign(config: object, key: str = "") -> Iterator[str]:
+def _untrusted(config: object, key: str = "") -> Iterator[str]:
+    """Yield each target that we do not ship, and each interpolation that could do harm."""
     if isinstance(config, Mapping):
         for name, value in config.items():
             if name == "_target_" and not (isinstance(value, str) and value in _HARMLESS):
                 yield repr(value)
             else:
-                yield from _foreign(value, f"{key}.{name}".lstrip("."))
+                yield from _untrusted(value, f"{key}.{name}".lstrip("."))
     elif isinstance(config, list | tuple):
         for item in config:
-            yield from _foreign(item, key)
+            yield from _untrusted(item, key)
     elif isinstance(config, str):
         # An interpolation can make a node with a target, or send a secret to wandb, but not in a path.
         text = _PLAIN_VARIABLE.sub(" ", config) if is_under(key, PATH_KEYS) else config

@@ -1,4 +1,4 @@
-"""From where a user says the images are, to images that are ready to be decoded."""
+"""Finds and pairs the images at the locations that a user names, ready to be decoded."""
 
 import logging
 import math
@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass
 class Dataset:
-    """As far as names and headers tell."""
+    """The images at a location, as far as their names and headers tell."""
 
     sources: list[Source] = field(default_factory=list)
     rule: str = ""
@@ -33,9 +33,10 @@ class Dataset:
     problems: list[str] = field(default_factory=list)
 
     def tell(self) -> None:
+        """Log how the files pair, and warn of what was left out."""
         if self.rule:
             logger.info("Pairing %s.", printable(self.rule))
-        for warning in (*(each for each in self.left_out if each.matters), *self.doubts):
+        for warning in (*(group for group in self.left_out if group.matters), *self.doubts):
             logger.warning("%s", printable(str(warning)))
 
 
@@ -57,7 +58,7 @@ def find_dataset(
     if len(located) < 1 + (lr_place is not None):
         return found
     hr, unreadable = located[0], dict[File, str]()
-    sizes = _sizes((file for each in located for file in each.files.values()), unreadable)
+    sizes = _sizes((file for location in located for file in location.files.values()), unreadable)
     if lr_place is None:
         hr, found.doubts = (hr, []) if basic else one_side(hr, sizes, side)
         groups = {name: (file,) for name, file in hr.files.items()}
@@ -65,7 +66,7 @@ def find_dataset(
     else:
         groups = _paired(found, hr, located[1], sizes, scale)  # type: ignore[assignment]
     found.problems += [unreadable[file] for files in groups.values() for file in files if file in unreadable]
-    origin = "\0".join(str(each.place.absolute()) for each in located)
+    origin = "\0".join(str(location.place.absolute()) for location in located)
     for name, files in groups.items():
         if all(file in sizes for file in files):
             height, width = (length - length % scale for length in sizes[files[0]])
@@ -82,7 +83,7 @@ def find_images(
     *,
     basic: bool = False,
 ) -> list[Source]:
-    """As `find_dataset`, and it says what it found."""
+    """Return the images of `find_dataset`, log what it found, and add its problems to `problems`."""
     found = find_dataset(place, lr_place, scale, side, basic=basic)
     found.tell()
     problems += found.problems
@@ -90,7 +91,7 @@ def find_images(
 
 
 def unused_lr(place: Path, lr_place: object, lr_key: str) -> list[str]:
-    """A problem if `place` is a list of pairs, whose LR column would be dropped for LR made by bicubic."""
+    """Report a list of pairs that is named only as HR, since its LR column would be ignored."""
     if lr_place or not lists_pairs(place):
         return []
     return [
@@ -100,17 +101,17 @@ def unused_lr(place: Path, lr_place: object, lr_key: str) -> list[str]:
 
 
 def read_pairs(hr: Path, lr: Path | None, scale: int) -> tuple[list[ImagePair], list[str]]:
-    """The sound pairs, sorted by name, and every problem found. Without `lr`, it is made by bicubic."""
+    """Decode the valid pairs, sorted by name, and list all problems. Without `lr`, LR is made by bicubic."""
     problems: list[str] = []
     sources = find_images(hr, lr, scale, problems)
     return list(in_parallel(lambda source: source.pair(scale), sources, "Reading", problems)), problems
 
 
 def scale_between(hr_place: Path, lr_place: Path) -> int:
-    """By their median sizes, so that it needs no pairing, and one odd file has no say."""
+    """Infer the scale from the median image sizes, which needs no pairing and ignores odd files."""
     groups = [find_dataset(hr_place, None, 1), find_dataset(lr_place, None, 1, "lr")]
-    refuse_all("The data", [problem for each in groups if not each.sources for problem in each.problems])
-    hr, lr = (median(math.prod(each.size) for each in group.sources) for group in groups)
+    refuse_all("The data", [problem for group in groups if not group.sources for problem in group.problems])
+    hr, lr = (median(math.prod(image.size) for image in group.sources) for group in groups)
     ratio = (hr / lr) ** 0.5
     if round(ratio) not in SCALES:
         raise Refusal(
@@ -121,7 +122,7 @@ def scale_between(hr_place: Path, lr_place: Path) -> int:
 
 
 def with_scale(hr_place: Path, lr_place: Path) -> tuple[int, Dataset]:
-    """At the scale of the median sizes or, where a place mixes scales, at that which pairs the most."""
+    """Infer the scale and pair the images at it. Of mixed scales, take the one that pairs the most."""
     tried: dict[int, Dataset] = {}
     with suppress(Refusal):
         scale = scale_between(hr_place, lr_place)
@@ -129,7 +130,7 @@ def with_scale(hr_place: Path, lr_place: Path) -> tuple[int, Dataset]:
             return scale, tried[scale]
     for scale in (4, 2, 3, 8):
         tried[scale] = tried.get(scale) or find_dataset(hr_place, lr_place, scale)
-    scale = max(tried, key=lambda each: len(tried[each].sources))
+    scale = max(tried, key=lambda tried_scale: len(tried[tried_scale].sources))
     if not tried[scale].sources:
         scale = scale_between(hr_place, lr_place)
     return scale, tried[scale]
@@ -156,7 +157,7 @@ def _paired(
     found.doubts += pairing.doubts
     found.left_out = [
         *hr.left_out,
-        *(each for each in lr.left_out if each not in hr.left_out),
+        *(group for group in lr.left_out if group not in hr.left_out),
         *pairing.left_out,
     ]
     if pairs:

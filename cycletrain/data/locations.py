@@ -1,4 +1,4 @@
-"""Which files a user means by a folder, a zip archive, a glob or a list file."""
+"""Lists the image files in a folder, a zip archive, a glob or a list file."""
 
 import os
 import re
@@ -44,9 +44,11 @@ _SHAPE = re.compile(r"(\s+\d+)?\s+\(\d+(, ?\d+)+\)(\s+\d+)?$")
 
 
 class LeftOut(NamedTuple):
+    """Files that are not read, with the reason."""
+
     place: str
     why: str
-    """It follows their number, as in `3 files that are no images`."""
+    """What kind they are, as in `files that are no images`."""
     names: list[str]
     advice: str = ""
     matters: bool = True
@@ -54,7 +56,7 @@ class LeftOut(NamedTuple):
     @classmethod
     def of(cls, place: Path, why: str, files: Iterable[File], advice: str = "", matters: bool = True) -> Self:
         return cls(
-            str(place), why, [str(each).removeprefix(f"{place}{os.sep}") for each in files], advice, matters
+            str(place), why, [str(file).removeprefix(f"{place}{os.sep}") for file in files], advice, matters
         )
 
     def __str__(self) -> str:
@@ -64,6 +66,8 @@ class LeftOut(NamedTuple):
 
 @dataclass
 class Located:
+    """The image files at one location."""
+
     place: Path
     files: dict[str, File] = field(default_factory=dict)
     """In order, by their paths without the suffix, below the folder that they share."""
@@ -75,6 +79,7 @@ class Located:
 
 
 def locate(place: Path, side: Side, problems: list[str], *, newer_formats: bool = True) -> Located:
+    """List the images at `place`. `side` picks a list's column, and `newer_formats` are AVIF and HEIC."""
     suffixes = SUFFIXES if newer_formats else SUFFIXES - NEWER_SUFFIXES
     found = Located(place)
     if place.suffix.lower() in _LISTS and place.is_file():
@@ -83,7 +88,7 @@ def locate(place: Path, side: Side, problems: list[str], *, newer_formats: bool 
         raise Refusal(f"{place} is a file. Name a folder, a zip archive, a glob, or a .txt list of images.")
     else:
         base, pattern = _split(place)
-        files = _matching(found, base, pattern) if pattern else _held(found, base, suffixes)
+        files = _matching(found, base, pattern) if pattern else _in_folder(found, base, suffixes)
     by_name: dict[str, list[File]] = defaultdict(list)
     others = []
     for parts, file in files:
@@ -99,16 +104,17 @@ def locate(place: Path, side: Side, problems: list[str], *, newer_formats: bool 
         found.files[name], copies = kept[0], copies + spare
     _leave_out(found, "HEIC or AVIF files whose stem is there in another format", copies, matters=False)
     for matters in (True, False):
-        files_of_kind = [each for each in others if (each.suffix.lower() not in _PAPERWORK) == matters]
+        files_of_kind = [file for file in others if (file.suffix.lower() not in _PAPERWORK) == matters]
         why = f"files that are not {FORMATS}" if matters else "files that are no images"
         _leave_out(found, why, files_of_kind, matters=matters)
     if not found.files:
-        has = f" It has {', '.join(each.name for each in others[:_MOST_NAMED])}." if others else ""
+        has = f" It has {', '.join(file.name for file in others[:_MOST_NAMED])}." if others else ""
         raise Refusal(f"{place} holds no {FORMATS} images.{has}")
     return found
 
 
 def lists_pairs(place: Path) -> bool:
+    """Whether `place` is a list file with an HR and an LR column."""
     with suppress(Refusal):  # `locate` says what is wrong with it.
         if place.suffix.lower() in _LISTS and place.is_file():
             return any(len(_columns(line, place.parent)) == 2 for line in _lines(place)[:1])
@@ -121,15 +127,15 @@ def _leave_out(found: Located, why: str, files: Sequence[File], *, matters: bool
 
 
 def _split(place: Path) -> tuple[Path, _Parts]:
-    """The folder, and the glob below it. A name that exists is no glob, whatever its brackets."""
+    """Split a path into a folder and the glob below it. A name that exists is never a glob."""
     for index, part in enumerate(place.parts):
         if re.search(r"[*?[]", part) and not os.path.lexists(Path(*place.parts[: index + 1])):
             return Path(*place.parts[:index]), place.parts[index:]
     return place, ()
 
 
-def _held(found: Located, folder: Path, suffixes: frozenset[str]) -> list[tuple[_Parts, File]]:
-    """A folder's own images, or else all those below it."""
+def _in_folder(found: Located, folder: Path, suffixes: frozenset[str]) -> list[tuple[_Parts, File]]:
+    """List a folder's own files or, if it has no images of its own, all those below it."""
     files = list(_tree(folder, lambda parts: False))
     subfolders = [parts[0] for parts, file in files if file is None]
     if not any(file and file.suffix.lower() in suffixes for _, file in files):
@@ -138,7 +144,7 @@ def _held(found: Located, folder: Path, suffixes: frozenset[str]) -> list[tuple[
         levels = takewhile(lambda names: len(set(names)) == 1, zip(*set(images), strict=False))
         shared = tuple(names[0] for names in levels)
         if shared and shared in images:  # An archive's one folder, such as Set5/, counts as if it were named.
-            return _held(found, folder.joinpath(*shared), suffixes)
+            return _in_folder(found, folder.joinpath(*shared), suffixes)
         return [(parts[len(shared) :], file) for parts, file in inside]
     if subfolders:
         advice = f"To use them too, name '{folder}/**'."
@@ -157,7 +163,7 @@ def _matching(found: Located, base: Path, pattern: _Parts) -> list[tuple[_Parts,
 
 
 def _matches(parts: _Parts, pattern: _Parts, *, so_far: bool = False) -> bool:
-    """A folder that matches counts with all that it holds."""
+    """Whether a path matches a glob or, with `so_far`, may yet. A folder matches with all it holds."""
     if not pattern or not parts:
         return not pattern or so_far
     if pattern[0] == "**":
@@ -166,8 +172,8 @@ def _matches(parts: _Parts, pattern: _Parts, *, so_far: bool = False) -> bool:
 
 
 def _tree(folder: Path, enters: Callable[[_Parts], bool]) -> Iterator[tuple[_Parts, File | None]]:
-    """Each file, and with None each subfolder that is not entered."""
-    archive = next((each for each in (folder, *folder.parents) if _is_archive(each)), None)
+    """Yield each file, and each subfolder that is not entered, with None for its file."""
+    archive = next((path for path in (folder, *folder.parents) if _is_archive(path)), None)
     walk = _on_disk(folder, (), enters, set()) if archive is None else _archived(archive, folder, enters)
     for count, (parts, file) in enumerate(walk):
         if count == MOST_FILES:
@@ -185,7 +191,7 @@ def _is_archive(path: Path) -> bool:
 def _on_disk(
     folder: Path, above: _Parts, enters: Callable[[_Parts], bool], closed: set[Path]
 ) -> Iterator[tuple[_Parts, File | None]]:
-    """Links are followed, but not back up the tree."""
+    """Walk a folder on disk. Links are followed, but not back up the tree."""
     closed = closed | {folder.resolve()}
     for entry in entries_of(folder):
         parts = (*above, entry.name)
@@ -201,10 +207,10 @@ def _archived(
     archive: Path, folder: Path, enters: Callable[[_Parts], bool]
 ) -> Iterator[tuple[_Parts, File | None]]:
     inner, seen = PurePosixPath(folder.relative_to(archive).as_posix()), set[_Parts]()
-    members = [each for each in members_of(archive) if each.inner.is_relative_to(inner)]
+    members = [entry for entry in members_of(archive) if entry.inner.is_relative_to(inner)]
     if not members and inner.parts:
         raise Refusal(f"{archive} has no folder {inner}.")
-    for member in sorted(members, key=lambda each: each.inner):
+    for member in sorted(members, key=lambda entry: entry.inner):
         parts = member.inner.relative_to(inner).parts
         if not parts or any(part.startswith(".") or part == "__MACOSX" for part in parts):
             continue
@@ -231,7 +237,7 @@ def _listed(
     for row in rows:
         path, parts = row[-1 if side == "lr" else 0], PurePath(os.path.relpath(row[0], base)).parts
         if path.is_dir():
-            files += [((*parts, *below), file) for below, file in _held(found, path, suffixes)]
+            files += [((*parts, *below), file) for below, file in _in_folder(found, path, suffixes)]
         elif path.exists():
             files.append(((*parts[:-1], row[0].stem + path.suffix), path))
         else:
@@ -264,8 +270,8 @@ def _lines(place: Path) -> list[str]:
 def _columns(line: str, folder: Path) -> list[Path]:
     line = line.replace("\\", "/")
     # `photo (1)` is a name, and so is one with a comma.
-    whole = next((each for each in (line, _SHAPE.sub("", line)) if os.path.lexists(folder / each)), None)
+    whole = next((path for path in (line, _SHAPE.sub("", line)) if os.path.lexists(folder / path)), None)
     cells = [whole] if whole else re.split(r"[,\t]", _SHAPE.sub("", line))
-    if len(cells) == 1 and not whole and all(os.path.lexists(folder / each) for each in line.split()):
+    if len(cells) == 1 and not whole and all(os.path.lexists(folder / path) for path in line.split()):
         cells = line.split()
     return [Path(os.path.normpath(folder / cell.strip().strip('"'))) for cell in cells]

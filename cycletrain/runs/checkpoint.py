@@ -33,7 +33,7 @@ class Record(TypedDict):
 
 
 def read_latest(folder: RunFolder) -> tuple[dict[str, Any] | None, bool]:
-    """The newest whole checkpoint if there is any, and whether that is last.ckpt."""
+    """Return the newest undamaged checkpoint if there is any, and whether that is last.ckpt."""
     last, previous = folder.checkpoint, folder.previous_checkpoint
     fault = f"{last} is missing."
     if last.exists():
@@ -76,6 +76,7 @@ def is_our_checkpoint(path: Path) -> bool:
 
 
 def write_checkpoint(checkpoint: dict[str, Any], path: Path, *, again: bool = False) -> None:
+    """Write atomically, and keep last.ckpt as previous.ckpt unless the same step is saved `again`."""
     # Through memory, because torch.save turns a full disk into an error that does not say so.
     buffer = io.BytesIO()
     torch.save(checkpoint, buffer)

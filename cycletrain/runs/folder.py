@@ -48,12 +48,12 @@ class RunFolder:
 
     @property
     def best(self) -> "RunFolder":
-        """It holds only weights and their summary."""
+        """The folder of the best weights and their summary."""
         return RunFolder(self.path / "best")
 
     @property
     def initial(self) -> "RunFolder":
-        """It holds only the generator that a fine-tuning run began with."""
+        """The folder of the generator that a fine-tuning run began with."""
         return RunFolder(self.path / "initial")
 
     @property
@@ -77,18 +77,18 @@ class RunFolder:
         return self.path / "gradient_errors.csv"
 
     def read_summary(self) -> dict[str, Any]:
-        """Empty if there is none, or it is damaged."""
+        """Read summary.json. The result is empty if that is missing or damaged."""
         with suppress(OSError, ValueError):
             if isinstance(summary := json.loads(self.summary.read_bytes()), dict):
                 return summary
         return {}
 
     def read_failure(self) -> str:
-        """What ended the run, if an error did."""
+        """Return the error that ended the run, or an empty string."""
         return self.failure.read_text("utf-8", "replace").strip() if self.failure.exists() else ""
 
     def read_result(self, *, early_stopping: bool) -> dict[str, Any]:
-        """The summary that stands for the run. One with `patience` ends past its best on purpose."""
+        """Read the summary that a run is ranked by: that of best/ under early stopping, and else the last."""
         return (early_stopping and self.best.read_summary()) or self.read_summary()
 
     def weights(self, network: str) -> Path:
@@ -115,11 +115,13 @@ class RunFolder:
             self.path.mkdir(parents=True, exist_ok=True)
 
     def require_idle(self) -> None:
+        """Refuse a folder in which another process is training."""
         if (self.path / _LOCK).exists() and os.access(self.path / _LOCK, os.W_OK):
             with self.locked():
                 pass
 
     def require_unused(self) -> None:
+        """Refuse a folder that holds a run, or any other files."""
         if self.config.exists():
             raise Refusal(
                 f"{self.path} already holds a run, and runs are never overwritten. "
@@ -128,7 +130,9 @@ class RunFolder:
         # Hydra's log, if the user turns that on, is there before we are.
         if self.path.exists() and (
             not self.path.is_dir()
-            or any(not each.name.startswith(".") and each.name != "train.log" for each in self.path.iterdir())
+            or any(
+                not entry.name.startswith(".") and entry.name != "train.log" for entry in self.path.iterdir()
+            )
         ):
             raise Refusal(f"{self.path} exists and is not an empty folder. Choose another run_dir.")
 
@@ -143,7 +147,7 @@ class RunFolder:
         raise AssertionError("unreachable")
 
     def copy_from(self, other: "RunFolder") -> None:
-        """Take the metrics, and the best and initial weights, of `other`. Its wandb run stays its own."""
+        """Copy the metrics, and the best and initial weights, of `other`, but not its wandb run."""
         for source in (
             other.metrics,
             other.gradient_errors,
@@ -169,7 +173,7 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The system releases the lock when the process ends, however it ends."""
+        """Hold the folder's lock. The system releases it when the process ends, however it ends."""
         self.make()
         lock = FileLock(self.path / _LOCK, timeout=0)
         try:

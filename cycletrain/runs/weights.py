@@ -72,7 +72,7 @@ class SavedNetwork:
         return network
 
     def mismatch(self, network: nn.Module) -> str | None:
-        """The first reason why these weights do not fit `network`."""
+        """Return the first reason why these weights do not fit `network`, or None."""
         wanted = network.state_dict()
         for key in wanted | self.state:
             if key not in self.state:
@@ -98,7 +98,7 @@ def build_network(node: Config, name: str) -> nn.Module:
 
 
 def read_model(path: Path, *, trust: bool = False) -> dict[str, SavedNetwork]:
-    """The networks in a run folder, a weights file or a checkpoint, by role. Nothing is built yet."""
+    """Read the networks in a run folder, a weights file or a checkpoint, by role, without building them."""
     if not path.exists():
         raise Refusal(f"{path} does not exist. A model is a run folder, a .safetensors file or a checkpoint.")
     if not path.is_dir():
@@ -127,7 +127,7 @@ def read_model(path: Path, *, trust: bool = False) -> dict[str, SavedNetwork]:
 
 
 def _saved_names(folder: RunFolder) -> list[str]:
-    """A run's weights are named after their networks. Other files, such as exports, may lie beside them."""
+    """List the networks whose weights a run folder holds, passing over other files such as exports."""
     names = [name for name in OWN_KEYS if folder.weights(name).exists()]
     for path in sorted(folder.path.glob("*.safetensors")):
         with suppress(safetensors.SafetensorError), safetensors.safe_open(path, framework="pt") as file:

@@ -1,4 +1,4 @@
-"""Which of a run's pixels are kept from training, so that its scores mean something."""
+"""Chooses the validation images, and keeps their pixels out of training."""
 
 import hashlib
 import logging
@@ -28,19 +28,23 @@ Split: TypeAlias = tuple[list[Source], list[Source], list[Source]]
 
 
 def hold_out(
-    images: list[Source], extra: list[Source], settings: Settings, facts: Survey, *, precious: bool
+    images: list[Source], extra: list[Source], settings: Settings, facts: Survey, *, scarce: bool
 ) -> Split:
-    """A held-out image takes the other images of its scene out of training. The seed has no say."""
+    """Split off validation images as `data.hold_out` says, whatever the seed.
+
+    By default, a held-out image takes the other images of its scene out of training. `scarce` is for real
+    pairs, which are too few to spare: of under ten, a strip of each is held out instead.
+    """
     if settings.data.hold_out != "scenes":
-        return _hold_out_files(images, extra, settings, facts, precious)
+        return _hold_out_files(images, extra, settings, facts, scarce)
     scenes = Scenes([*images, *extra], facts)
-    distinct = _first_distinct(images, scenes, _FEW if precious else 2)
-    if len(distinct) < (_FEW if precious else 2):
+    distinct = _first_distinct(images, scenes, _FEW if scarce else 2)
+    if len(distinct) < (_FEW if scarce else 2):
         # Parts of images are held out, and any other version would have the whole.
         # An exact copy among the extra images is cut like its original.
         versions = set[Source]().union(*map(scenes.sharing_pixels_with, distinct)) - set(distinct)
         versions -= {image for image in extra for whole in distinct if _is_copy(image, whole, settings.scale)}
-        return _hold_out(*_leave_out(images, extra, versions), settings, precious)
+        return _hold_out(*_leave_out(images, extra, versions), settings, scarce)
 
     held, gone = list[Source](), set[Source]()
     for image in _choose(images, settings):
@@ -62,7 +66,7 @@ def hold_out(
 def without_scenes_of(
     validation: list[Source], images: list[Source], extra: list[Source], facts: Survey
 ) -> tuple[list[Source], list[Source]]:
-    """What is left to train on beside the user's own validation images. If that is nothing, all stay."""
+    """Drop the training images that show a scene of `validation`, unless none would be left."""
     scenes = Scenes([*images, *extra, *validation], facts)
     whole = set[Source]().union(*(_scene_of(image, images, scenes) for image in validation))
     for gone in (whole, set[Source]().union(*map(scenes.sharing_pixels_with, validation))):
@@ -72,7 +76,7 @@ def without_scenes_of(
 
 
 def _scene_of(image: Source, images: list[Source], scenes: Scenes) -> set[Source]:
-    """Where a scene is most of the set, as when all are cut from one photo, only what overlaps the image."""
+    """Return the images of `image`'s scene or, where that is most of the set, those that overlap it."""
     most, overlapping = len(images) // 2, {image, *scenes.sharing_pixels_with(image)}
     for scene in (scenes.scene_of(image, min(most + _FEW, _LARGEST_SCENE)), scenes.cut_with(image)):
         if scene and len(scene.intersection(images)) <= most:
@@ -81,7 +85,7 @@ def _scene_of(image: Source, images: list[Source], scenes: Scenes) -> set[Source
 
 
 def _first_distinct(images: list[Source], scenes: Scenes, most: int) -> list[Source]:
-    """Up to `most` that share no pixels with each other, the largest first in line."""
+    """Return up to `most` images that share no pixels with each other, preferring the largest."""
     found, taken = set[Source](), set[Source]()
     for image in sorted(images, key=lambda image: -image.size[0] * image.size[1]):
         if len(found) < most and image not in taken:
@@ -93,6 +97,7 @@ def _first_distinct(images: list[Source], scenes: Scenes, most: int) -> list[Sou
 def _leave_out(
     images: list[Source], extra: list[Source], gone: set[Source]
 ) -> tuple[list[Source], list[Source]]:
+    """Remove the images in `gone` from both lists, and log their names."""
     if names := [printable(image.name) for image in (*images, *extra) if image in gone]:
         listed = ", ".join(names[:_MOST_HELD_OUT]) + ", ..." * (len(names) > _MOST_HELD_OUT)
         logger.info("Left out of training, because they show a validation scene (%d): %s", len(names), listed)
@@ -100,7 +105,7 @@ def _leave_out(
 
 
 def _hold_out_files(
-    images: list[Source], extra: list[Source], settings: Settings, facts: Survey, precious: bool
+    images: list[Source], extra: list[Source], settings: Settings, facts: Survey, scarce: bool
 ) -> Split:
     """Hold out images without looking for scenes. With `data.hold_out=copies`, exact copies go too."""
 
@@ -109,38 +114,39 @@ def _hold_out_files(
         return facts[image.files[0]].digest if by_content else image
 
     distinct = list({identity(image): image for image in images}.values())
-    few = len(distinct) == 1 or (precious and len(distinct) < _FEW)
-    kept, extra, held = _hold_out(distinct if few else images, extra, settings, precious)
+    few = len(distinct) == 1 or (scarce and len(distinct) < _FEW)
+    kept, extra, held = _hold_out(distinct if few else images, extra, settings, scarce)
     copies = set() if few else set(map(identity, held))
-    others = [each for each in kept if identity(each) not in copies]
-    return (others, extra, held) if others else _hold_out(distinct, extra, settings, precious)
+    others = [image for image in kept if identity(image) not in copies]
+    return (others, extra, held) if others else _hold_out(distinct, extra, settings, scarce)
 
 
-def _hold_out(images: list[Source], extra: list[Source], settings: Settings, precious: bool) -> Split:
-    """Of images that are all distinct."""
+def _hold_out(images: list[Source], extra: list[Source], settings: Settings, scarce: bool) -> Split:
+    """Hold out a few of these distinct images or, where they are too few, a strip of each."""
     scale, share, candidates = settings.scale, settings.data.val_share, _scorable(images, settings.scale)
-    if len(images) == 1 or (precious and len(images) < _FEW):
-        if strips := {each: parts for each in candidates if (parts := _split(each, settings))}:
+    if len(images) == 1 or (scarce and len(images) < _FEW):
+        if strips := {image: parts for image in candidates if (parts := _split(image, settings))}:
             logger.info("With so few images, the last %.0f%% of each is held out.", 100 * share)
-            left: dict[Source, Source | None] = {each: parts[0] for each, parts in strips.items()}
+            left: dict[Source, Source | None] = {image: parts[0] for image, parts in strips.items()}
             held = [strip for _, strip in strips.values()]
-            return [left.get(each) or each for each in images], _without(extra, left, scale), held
+            return [left.get(image) or image for image in images], _without(extra, left, scale), held
         if len(images) == 1 or not share:
             logger.warning("With so few images, none is held out: the scores are of the training images.")
             return images, extra, candidates
     held = _choose(images, settings)
     extra = _without(extra, dict.fromkeys(held), scale) if share else extra
-    return [each for each in images if each not in held], extra, held
+    return [image for image in images if image not in held], extra, held
 
 
 def _scorable(images: list[Source], scale: int) -> list[Source]:
+    """Return the images that are large enough for SSIM."""
     if candidates := [image for image in images if min(image.size) >= SSIM_WINDOW + 2 * scale]:
         return candidates
     raise Refusal(f"{size_problems(images, scale)[0]} No image is large enough; set data.val_hr.")
 
 
 def _choose(images: list[Source], settings: Settings) -> list[Source]:
-    """A tenth, up to five."""
+    """Choose a tenth of the images for validation: at least one, and at most five."""
     candidates = _scorable(images, settings.scale)
     places = held_out_places(len(images), len(candidates))
     if len(images) < _MANY or settings.data.hold_out == "files":
@@ -151,12 +157,13 @@ def _choose(images: list[Source], settings: Settings) -> list[Source]:
 
 
 def held_out_places(images: int, candidates: int) -> list[int]:
+    """Return the indices of the candidates to hold out, evenly spaced."""
     count = min(max(images // 10, 1), _MOST_HELD_OUT, candidates)
     return [(2 * index + 1) * candidates // (2 * count) for index in range(count)]
 
 
 def _split(image: Source, settings: Settings) -> tuple[Source, Source] | None:
-    """Across its longer side, if the first part still holds a patch and the last can be scored."""
+    """Cut an image across its longer side, if the first part holds a patch and the last can be scored."""
     scale, axis = settings.scale, int(image.size[1] > image.size[0])
     length = image.size[axis] // scale
     edge = length - max(round(settings.data.val_share * length), 2 - SSIM_WINDOW // -scale)
@@ -177,7 +184,7 @@ def _part(image: Source, axis: int, first: int, last: int, scale: int) -> Source
 
 
 def _without(extra: list[Source], left: dict[Source, Source | None], scale: int) -> list[Source]:
-    """An extra image may be a copy of one that is held out. It is then cut to what is left of that."""
+    """Cut each extra image that is a copy of a held-out one to what is `left` of that for training."""
 
     def remainder(image: Source) -> Source | None:
         for whole, part in left.items():
@@ -185,7 +192,7 @@ def _without(extra: list[Source], left: dict[Source, Source | None], scale: int)
                 return part and replace(image, size=part.size, load=partial(_hr_alone, part))
         return image
 
-    return [each for each in map(remainder, extra) if each]
+    return [image for image in map(remainder, extra) if image]
 
 
 def _is_copy(extra: Source, image: Source, scale: int) -> bool:

@@ -1,4 +1,4 @@
-"""Which images a run reads, and which of them it holds out."""
+"""Finds and checks a run's images, and splits them into training and validation."""
 
 import logging
 from collections import Counter
@@ -29,20 +29,20 @@ _SHARE_UNRELATED = 0.6
 @dataclass(frozen=True)
 class Sources:
     hr: list[Source]
-    """With their LR partners, if the data has pairs."""
+    """The training images, with their LR partners if the data has pairs."""
     extra_hr: list[Source]
     unpaired_lr: list[Source]
     validation: list[Source]
     real_validation: bool
     """Whether the validation LR was supplied. If not, it is bicubic so far."""
     too_large: bool
-    """For memory. No training image is held decoded then."""
+    """Whether the images exceed `data.memory_gb`. No training image is held decoded then."""
     corrections: str = ""
     """What has been done to the pairs since they were read, by which a cache knows them."""
 
 
 def read_sources(settings: Settings, kind: str) -> Sources:
-    """`kind` is the recipe's `data_kind`."""
+    """Read the images that `settings.data` names, for a recipe whose `data_kind` is `kind`."""
     refuse_all("The config", _conflicts(settings, kind))
     data, scale = settings.data, settings.scale
     problems = _unused_lr(settings)
@@ -53,7 +53,7 @@ def read_sources(settings: Settings, kind: str) -> Sources:
     unpaired_lr = _find(settings, unrelated, None, 1, problems, "lr")
     validation = _find(settings, data.val_hr, data.val_lr, scale, problems)
     problems += size_problems(validation, scale)
-    if hr and not problems and all(min(each.size) // scale < settings.patch_size for each in hr):
+    if hr and not problems and all(min(source.size) // scale < settings.patch_size for source in hr):
         _large_enough(hr, scale, settings, "image")  # It refuses, before anything is decoded.
     groups = [hr, extra_hr, unpaired_lr]
     facts = _checked(settings, [*groups, validation], problems)
@@ -80,12 +80,12 @@ def read_sources(settings: Settings, kind: str) -> Sources:
         validation = [Source.holding(pair.name, pair.hr, pair.lr)]
         return Sources(hr, extra_hr, unpaired_lr, validation, partners is not None, too_large)
     if not validation and not data.val_dataset:
-        hr, extra_hr, validation = hold_out(hr, extra_hr, settings, facts, precious=kind == "few_pairs")
+        hr, extra_hr, validation = hold_out(hr, extra_hr, settings, facts, scarce=kind == "few_pairs")
     elif data.hold_out == "scenes":
         hr, extra_hr = without_scenes_of(validation, hr, extra_hr, facts)
     # Where images are few, one part of a file is trained on and another held out.
-    split = set() if data.val_hr else {each.files for each in hr}
-    whole = [each for each in validation if each.files not in split]
+    split = set() if data.val_hr else {source.files for source in hr}
+    whole = [source for source in validation if source.files not in split]
     checks.warn(
         checks.leak_warnings(checks.leaks(hr + extra_hr, whole, facts), "so their scores are too good")
     )
@@ -94,7 +94,7 @@ def read_sources(settings: Settings, kind: str) -> Sources:
 
 
 def read_validation(settings: Settings) -> list[Source]:
-    """For a run that trains on no files."""
+    """Read only the validation images, for a run that trains on `data.dataset`."""
     problems = _unused_lr(settings)
     sources = _find(settings, settings.data.val_hr, settings.data.val_lr, settings.scale, problems)
     _checked(settings, [sources], problems + size_problems(sources, settings.scale))
@@ -145,7 +145,7 @@ def _checked(settings: Settings, groups: list[list[Source]], problems: list[str]
 
 
 def _leave_out_unrelated(settings: Settings, pairs: list[Source], facts: Survey) -> None:
-    """Where most of a folder does not match, it is the wrong folder, or a list is in another order."""
+    """Remove pairs that show different scenes, and refuse a folder in which most pairs do."""
     unrelated = checks.unrelated_pairs(pairs, facts) if settings.data.strict else []
     wrong = Counter(pair.origin for pair in unrelated)
     for origin, count in Counter(pair.origin for pair in pairs).items():
@@ -166,6 +166,7 @@ def pixel_count(sources: list[Source]) -> int:
 
 
 def _conflicts(settings: Settings, kind: str) -> list[str]:
+    """Return a message for each data setting that does not fit this kind of recipe."""
     data, problems = settings.data, []
     if kind not in UNRELATED and data.lr and len(as_list(data.lr)) != len(as_list(data.hr)):
         problems.append("data.lr must name as many folders as data.hr does, in the same order.")
@@ -196,6 +197,8 @@ def _conflicts(settings: Settings, kind: str) -> list[str]:
 
 
 def _large_enough(images: list[Source], unit: int, settings: Settings, noun: str) -> list[Source]:
+    """Return the images that hold a patch. Warn of the others, and refuse if none is left."""
+
     def lr_side(image: Source) -> int:
         return min(image.size) // unit
 
@@ -214,6 +217,7 @@ def _large_enough(images: list[Source], unit: int, settings: Settings, noun: str
 
 
 def _middle(pair: ImagePair, side: int, scale: int) -> ImagePair:
+    """Crop `side` LR pixels from the centre of a pair."""
     top, left = (max(length - side, 0) // 2 for length in pair.lr.shape[:2])
     hr = pair.hr[top * scale : (top + side) * scale, left * scale : (left + side) * scale]
     return ImagePair(pair.name, pair.lr[top : top + side, left : left + side], hr)

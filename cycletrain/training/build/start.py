@@ -1,4 +1,4 @@
-"""Where a run starts from: nothing, another model's weights, or its own checkpoint."""
+"""Finds where a run starts from: nothing, another model's weights, or its own checkpoint."""
 
 import copy
 from dataclasses import dataclass, field
@@ -28,13 +28,16 @@ _MAY_CHANGE_ON_RESUME = (
 
 @dataclass(frozen=True)
 class Start:
+    """A run's checked settings, and the weights or the checkpoint that it starts from."""
+
     settings: Settings
     inherited: dict[str, SavedNetwork] = field(default_factory=dict)
     """The networks of `init_from`."""
     checkpoint: dict[str, Any] | None = None
     fell_back: bool = False
+    """Whether the checkpoint is previous.ckpt, because last.ckpt is missing or damaged."""
     leads: bool = True
-    """Other ranks read no weights, because they are sent the leader's."""
+    """Whether this is rank 0. Other ranks read no weights, because they are sent its weights."""
 
     @property
     def step(self) -> int:
@@ -42,6 +45,7 @@ class Start:
 
 
 def find_start(request: Request) -> Start:
+    """Check the request, and read whatever its `resume` or `init_from` names."""
     config = request.resolved({})
     if config.get("resume") is not None:
         return _resume(request, RunFolder(Path(str(config["resume"])).expanduser().absolute()))
@@ -50,7 +54,7 @@ def find_start(request: Request) -> Start:
 
 
 def continue_in(folder: RunFolder, request: Request, start: Start) -> Start:
-    """A sweep's job that has begun already. Its config is the user's own again, so it needs no trust."""
+    """Resume a sweep's job that has begun. It needs no trust, as the config is the user's own again."""
     checkpoint, is_last = read_latest(folder)
     saved = folder.read_config()
     config = start.settings.stored() | {"run_dir": str(folder.path), "resume": str(folder.path)}
@@ -66,7 +70,7 @@ def continue_in(folder: RunFolder, request: Request, start: Start) -> Start:
 
 
 def _fine_tune(request: Request, settings: Settings) -> Start:
-    """The model supplies the architecture, scale and colour, except where the user chose them."""
+    """Start from `init_from`, with its architecture, scale and colour unless the user chose them."""
     weights = _read_initial_weights(settings)
     inherited: Config = {}
     for name, saved in weights.items():
@@ -98,7 +102,7 @@ def _read_initial_weights(settings: Settings) -> dict[str, SavedNetwork]:
 
 
 def _resume(request: Request, folder: RunFolder) -> Start:
-    """The saved config, with what the user chose now on top of it."""
+    """Continue from a run's stored config and checkpoint, with the user's overrides on top."""
     if folder.path.is_file():
         raise Refusal(f"resume takes a run folder, not a file. Did you mean resume={folder.path.parent}?")
     saved = folder.read_config()
@@ -131,6 +135,7 @@ def _resume(request: Request, folder: RunFolder) -> Start:
 
 
 def _refuse_changes(start: Start, trained: Config) -> None:
+    """Refuse each setting that differs from the `trained` config and may not change on resume."""
     now = start.settings.stored()
     trained = check_settings(trained, resolve=False).stored()
     was, asked, values = leaves(trained), leaves(now), leaves(start.settings.model_dump())

@@ -1,4 +1,4 @@
-"""Telling the user of each job as it ends, wherever it ran, and of the best one."""
+"""Prints each job's result as it ends, wherever it ran, and then the best one."""
 
 import sys
 import threading
@@ -14,6 +14,8 @@ _SECONDS_BETWEEN_LOOKS = 1.0
 
 
 class Board:
+    """Follows the job records of one launch of a sweep."""
+
     def __init__(self, folder: Path, launch: str) -> None:
         self._folder, self._launch = folder, launch
         self._told: set[int] = set()
@@ -23,6 +25,7 @@ class Board:
         return [job for job in read_jobs(self._folder) if job.launch == self._launch]
 
     def announce(self) -> None:
+        """Print the result of each job that has ended since the last call."""
         with self._lock:
             for job in self.jobs():
                 if job.state == "started" or job.number in self._told:
@@ -36,7 +39,7 @@ class Board:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """For jobs in other processes, whose output a launcher may keep in files."""
+        """Announce jobs from a thread, because a launcher may keep their own output in files."""
         done = threading.Event()
 
         def watch() -> None:
@@ -53,7 +56,7 @@ class Board:
             self.announce()
 
     def announce_the_best(self, jobs: list[JobRecord]) -> bool:
-        """Of each set of jobs whose scores compare. It returns whether any job has a score."""
+        """Print the best of each set of jobs whose scores compare. Return whether any has a score."""
         scored = [job for job in jobs if job.value is not None]
         yardsticks = {job.folder: job.yardstick(self._folder) for job in scored}
         for name, mode in dict.fromkeys((job.monitor, job.mode) for job in scored):

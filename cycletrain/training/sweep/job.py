@@ -41,10 +41,11 @@ _NOT_THE_JOB = (
 
 
 class JobFailed(Refusal):
-    """Tells the sweeper. The job's record has the cause."""
+    """Tells the sweeper that a job failed. The job's record has the cause."""
 
 
 def defining_words(overrides: Iterable[str], swept: list[str]) -> list[str]:
+    """Return the overrides that identify a job, sorted."""
     return sorted(
         word for word in overrides if key_of(word) in swept or not is_under(key_of(word), _NOT_THE_JOB)
     )
@@ -52,6 +53,8 @@ def defining_words(overrides: Iterable[str], swept: list[str]) -> list[str]:
 
 @dataclass
 class Task:
+    """The function that Hydra calls for each job. It records the outcome, and returns the monitor."""
+
     folder: Path
     swept: list[str]
     launch: str
@@ -93,12 +96,15 @@ class Task:
         return job.value
 
     def _stop_signal(self) -> int:
-        """A worker whose sweep has been killed outright stops too."""
+        """Return the signal that has stopped the sweep, or 0. A worker also stops if the sweep is dead."""
         is_orphan = self.announce is None and self.workers_of not in (None, os.getppid())
         return signal.SIGTERM if is_orphan else StopFile(self.folder, self.launch).signal()
 
     def _require_comparable(self, yardstick: Yardstick) -> None:
-        """Before a trial, and again after it, because the first trials may run at once."""
+        """Refuse a trial that is validated differently from the others.
+
+        It is called before a trial and again after it, because the first trials may run at once.
+        """
         if yardstick.made_lr:
             raise Refusal(
                 "A search needs scores that compare, but this run validates on LR that it makes itself. "
@@ -114,6 +120,7 @@ class Task:
                 )
 
     def _record_of(self, number: int, overrides: list[str], folder: Path) -> JobRecord:
+        """Return the job's record from an earlier launch, or a new one."""
         words = defining_words(overrides, self.swept)
         namesakes = [job for job in read_jobs(self.folder) if job.number == number]
         swept = [word.lstrip("+") for word in overrides if key_of(word) in self.swept]
@@ -180,7 +187,10 @@ class Task:
 
 
 def _digest(request: Request, folder: RunFolder) -> str:
-    """A job that is to be skipped loads no library. One that was given more time or patience goes on."""
+    """Hash a job's config and summary, so that a finished job is skipped without importing torch.
+
+    It includes `max_time` and `patience`, so that a job that is given more of either goes on.
+    """
     config = {
         key: value
         for key, value in leaves(request.resolved({})).items()
@@ -194,7 +204,7 @@ _SECONDS_BETWEEN_LOOKS = 0.1
 
 @dataclass(frozen=True)
 class StopFile:
-    """A file, and no signal, because the launchers do not say in which process a job runs."""
+    """Passes a signal to a sweep's jobs through a file, as launchers do not say where a job runs."""
 
     sweep: Path
     launch: str
@@ -211,7 +221,7 @@ class StopFile:
 
     @contextmanager
     def on_a_signal(self) -> Iterator[None]:
-        """In the sweep's own process. It exits once the jobs have saved, or at a second signal."""
+        """On a signal, write the file and exit once the jobs have saved. A second signal exits at once."""
 
         def restore() -> None:
             for number, handler in handlers.items():

@@ -1,4 +1,4 @@
-"""Fitting a launcher and a sweeper to the run's own settings."""
+"""Configures Hydra's launcher and sweeper from the run's own settings."""
 
 import os
 import zlib
@@ -23,7 +23,8 @@ def class_of(plugin: DictConfig) -> str:
     return str(plugin._target_).rpartition(".")[2]
 
 
-def steer_optuna(config: DictConfig, swept: list[str], folder: Path) -> None:
+def configure_optuna(config: DictConfig, swept: list[str], folder: Path) -> None:
+    """Set the study's direction from the monitor, let trials fail, and seed the sampler."""
     sweeper, monitor, mode = (
         config.hydra.sweeper,
         config.get("monitor", DEFAULT_MONITOR),
@@ -53,7 +54,7 @@ def steer_optuna(config: DictConfig, swept: list[str], folder: Path) -> None:
 
 
 def keep_seed(config: DictConfig, folder: Path) -> None:
-    """So that the study proposes the same trials wherever its folder is moved."""
+    """Store the sampler's seed, so that the study proposes the same trials if its folder is moved."""
     if isinstance(seed := config.hydra.sweeper.sampler.get("seed"), int):
         RunFolder(folder / JOBS).make()
         with replacing(folder / JOBS / _SEED) as file:
@@ -72,12 +73,15 @@ def _seed_of(folder: Path) -> int:
 
 
 def is_end_of_grid(error: Exception) -> bool:
-    """Optuna's grid sampler raises after its last trial. The plugin expects that only of a good one."""
+    """Whether this is the error that Optuna's grid sampler raises when its last trial has failed."""
     return isinstance(error, RuntimeError) and "`Study.stop`" in str(error)
 
 
 def fit_joblib(launcher: DictConfig, jobs_at_once: int) -> int:
-    """The number of its workers, of which 1 means none. One that never gets a job would die at a signal."""
+    """Limit joblib's workers to the jobs, since one that gets no job would die at a signal.
+
+    Return their number. With 1, joblib runs the jobs in this process.
+    """
     from joblib import effective_n_jobs  # type: ignore[import-untyped]
 
     launcher.n_jobs = min(effective_n_jobs(launcher.n_jobs), max(jobs_at_once, 2))
@@ -85,7 +89,7 @@ def fit_joblib(launcher: DictConfig, jobs_at_once: int) -> int:
 
 
 def threads_for_each(launcher: DictConfig, jobs_at_once: int) -> int | None:
-    """None where the jobs do not share this machine, or the user has chosen."""
+    """Divide the cores among parallel jobs. None if they run elsewhere or OMP_NUM_THREADS is set."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     if "OMP_NUM_THREADS" in os.environ or class_of(launcher) not in LOCAL_LAUNCHERS:
         return None

@@ -1,4 +1,4 @@
-"""A whole sweep: taking its folder, launching its jobs, and summing up."""
+"""Runs a sweep: locks its folder, launches its jobs, and sums them up."""
 
 import itertools
 import logging
@@ -25,10 +25,10 @@ from cycletrain.training.sweep.job import JobFailed, StopFile, Task, defining_wo
 from cycletrain.training.sweep.plugins import (
     LOCAL_LAUNCHERS,
     class_of,
+    configure_optuna,
     fit_joblib,
     is_end_of_grid,
     keep_seed,
-    steer_optuna,
     threads_for_each,
 )
 
@@ -40,13 +40,13 @@ logger = logging.getLogger(__name__)
 
 
 def run_sweep(app: "Hydra", config: DictConfig, cluster: "Cluster | None") -> int:
-    """The exit status."""
+    """Run or continue the sweep that `config` describes, and return the exit status."""
     sweeper, launcher = config.hydra.sweeper, config.hydra.launcher
     adaptive, here = class_of(sweeper) != "BasicSweeper", class_of(launcher) == "BasicLauncher"
     if cluster and not here:
         raise Refusal("Under torchrun or srun, a sweep's jobs run in turn. Drop hydra/launcher.")
     overrides = _overrides(app, config)
-    swept = [each.key_or_group for each in overrides if each.is_sweep_override()]
+    swept = [override.key_or_group for override in overrides if override.is_sweep_override()]
     swept += list(sweeper.get("search_space") or ())
     planned = [] if adaptive else _grid(overrides)
     at_once = sweeper.get("n_jobs") or sweeper.get("max_batch_size") or len(planned) or 1
@@ -54,7 +54,7 @@ def run_sweep(app: "Hydra", config: DictConfig, cluster: "Cluster | None") -> in
     folder = _take_folder(config)
     is_study = class_of(sweeper) == "OptunaSweeper"
     if is_study:
-        steer_optuna(config, swept, folder.path)
+        configure_optuna(config, swept, folder.path)
     _require_the_same_sweep(folder, overrides, swept, planned)
     launch = secrets.token_hex(4)
     board, threads = (
@@ -95,12 +95,12 @@ def run_sweep(app: "Hydra", config: DictConfig, cluster: "Cluster | None") -> in
 
 
 def _overrides(app: "Hydra", config: DictConfig) -> list[Override]:
-    """The command line's come after a file's, and take their place."""
+    """Parse `hydra.sweeper.params` and the command line's overrides, which take precedence."""
     params = config.hydra.sweeper.get("params") or {}
     given = OmegaConf.to_container(config.hydra.overrides.task) or ()
     words = [*(f"{key}={value}" for key, value in params.items()), *map(str, given)]
     parsed = OverridesParser.create(app.config_loader).parse_overrides(words)
-    return list({each.get_key_element(): each for each in parsed}.values())
+    return list({override.get_key_element(): override for override in parsed}.values())
 
 
 def _grid(overrides: list[Override]) -> list[list[str]]:
@@ -121,6 +121,7 @@ def _grid(overrides: list[Override]) -> list[list[str]]:
 
 
 def _take_folder(config: DictConfig) -> RunFolder:
+    """Return the sweep's folder, which must be new, empty, or that of an earlier launch."""
     folder = RunFolder(Path(config.hydra.sweep.dir).expanduser().absolute())
     unnamed = OmegaConf.masked_copy(config, "run_dir") == {"run_dir": default_config()["run_dir"]}
     if unnamed and folder.path == Path(config.run_dir).absolute() and folder.path.exists():
@@ -136,11 +137,11 @@ def _take_folder(config: DictConfig) -> RunFolder:
 def _require_the_same_sweep(
     folder: RunFolder, overrides: list[Override], swept: list[str], planned: list[list[str]]
 ) -> None:
-    """More jobs may follow those that have begun. Each job compares its whole config as well."""
+    """Refuse a folder whose jobs began with other overrides. More jobs may follow those."""
     fixed = [
-        f"{each.get_key_element()}={each.get_value_element_as_str()}"
-        for each in overrides
-        if not each.is_sweep_override()
+        f"{override.get_key_element()}={override.get_value_element_as_str()}"
+        for override in overrides
+        if not override.is_sweep_override()
     ]
     for job in read_jobs(folder.path):
         stored = migrate_overrides(job.words)
@@ -164,7 +165,7 @@ def _all_failed(jobs: list[JobRecord]) -> bool:
 
 
 def _sum_up(board: Board, candidates: list[JobRecord], searching: bool) -> int:
-    """A search is expected to lose some trials."""
+    """Print the best job and the failures, and return the exit status. A search may lose some trials."""
     has_a_best, failed = board.announce_the_best(candidates), [job for job in board.jobs() if job.failed]
     if failed and searching and has_a_best:
         logger.warning("These trials failed: %s.", ", ".join(str(job.number) for job in failed))
