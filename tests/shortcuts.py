@@ -43,6 +43,7 @@ def _by_content(function):
 
 
 def _remember_packaged_configs():
+    """Cache the parsing and merging of our own YAML files, which is two thirds of the time to compose."""
     load, merge, loaded, merged = (
         ConfigRepository.load_config,
         ConfigLoaderImpl._compose_config_from_defaults_list,
