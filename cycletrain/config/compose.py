@@ -1,4 +1,4 @@
-"""From a user's words to one job's config, and telling what they chose from what is merely a default."""
+"""Composes one job's config from the user's overrides, and tells their choices from the defaults."""
 
 import copy
 import logging
@@ -6,23 +6,26 @@ import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 from hydra.conf import HydraConf
+from hydra.core.config_loader import ConfigLoader
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import ConfigCompositionException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from cycletrain.config.app import FileConfigSource, Hydra
-from cycletrain.config.defaults import GROUPS, default_config
+from cycletrain.config.app import FileConfigSource
+from cycletrain.config.defaults import GROUPS, default_config, displace_rivals
 from cycletrain.config.keys import Config, differences, is_under, leaves
-from cycletrain.config.overrides import NO_DEFAULTS, key_of, tidy, with_setting_for
+from cycletrain.config.overrides import NO_DEFAULTS, key_of, missing_key, tidy, with_setting_for
 from cycletrain.config.references import keep_references, keys_named_in, resolve_references
 from cycletrain.config.settings import unknown_keys
-from cycletrain.config.terms import displace_rivals
 from cycletrain.errors import Refusal
+
+if TYPE_CHECKING:
+    from cycletrain.config.app import Hydra
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +49,7 @@ class Request:
 
     @classmethod
     def of_job(cls, config: DictConfig, hydra: HydraConf) -> "Request":
-        """`hydra` is Hydra's own node, which `config` is without."""
+        """Build the request from what Hydra gives a job: its config, and Hydra's own node."""
         own = _plain(cast(DictConfig, hydra), resolve=False)
         named = set(map(key_of, own["overrides"]["task"]))
         for key, value in leaves(_plain(config, resolve=False)).items():
@@ -67,19 +70,24 @@ class Request:
         return cls(config, frozenset(chosen), choices, frozenset(referenced), typed_in)
 
     def chose(self, root: str) -> bool:
+        """Whether the user set `root`, or any key under it."""
         return any(is_under(key, [root]) for key in self.chosen)
 
     def choosing(self, key: str, value: object) -> "Request":
+        """Return a copy in which the user has set a top-level key."""
         config = copy.deepcopy(self.config)
         config[key] = value
         return replace(self, config=config, chosen=self.chosen | {key})
 
     def value(self, key: str) -> object:
-        """Of a top-level key that holds one value."""
+        """Return the resolved value of a top-level key."""
         return resolve_references(self.resolved({})).get(key)
 
     def resolved(self, instead: Config) -> Config:
-        """The config as a run stores it. `instead` replaces top-level keys before anything refers to them."""
+        """Return the config as a run stores it: resolved, but for references to variables and `run_dir`.
+
+        `instead` replaces top-level keys before anything refers to them.
+        """
         config = self.config
         if instead:
             config = OmegaConf.create(_plain(self.config, resolve=False) | instead)
@@ -87,30 +95,36 @@ class Request:
         return keep_references(config, without_helpers(_plain(config, resolve=True), self.referenced))
 
 
-def hydras_words(app: Hydra, name: str, overrides: list[str], *, sweep: bool) -> list[str]:
-    """The user's overrides as Hydra wants them."""
+def prepare_overrides(loader: ConfigLoader, name: str, overrides: list[str], *, sweep: bool) -> list[str]:
+    """Rewrite the user's overrides into the form that Hydra accepts for the config `name`."""
     bugs = [word.partition("=")[2] for word in overrides if key_of(word) == "bug" and name == "train"]
     if bugs and re.fullmatch(r"\w+-[\w-]+", bugs[-1]):
         overrides = with_setting_for(bugs[-1], overrides)
     words = [*_QUIET, *tidy(overrides, sweep=sweep)]
+    choices = [word for word in words if key_of(word) in GROUPS and "={" not in word]
     # `+experiment=x` is how most Hydra apps are used, but ours lists that group already.
-    unmarked = [word.lstrip("+") if key_of(word) in GROUPS and "={" not in word else word for word in words]
-    if name != "train" and unmarked != words:
+    unmarked = [word.lstrip("+") if word in choices else word for word in words]
+    if name != "train" and choices:
         try:
-            app.config_loader.compute_defaults_list(name, unmarked, RunMode.MULTIRUN)
+            loader.compute_defaults_list(name, unmarked, RunMode.MULTIRUN)
         except ConfigCompositionException:
+            listed = loader.load_configuration(name, [], RunMode.MULTIRUN).hydra.runtime.choices
+            for word in choices:
+                if key_of(word) not in listed and not word.startswith(("+", "~")):
+                    raise Refusal(missing_key(name, key_of(word))) from None
             return words
     return unmarked
 
 
-def compose(app: Hydra, name: str, overrides: list[str], *, multirun: bool) -> DictConfig:
-    """With Hydra's own node, whose `mode` says whether it is a sweep."""
-    words = hydras_words(app, name, overrides, sweep=multirun)
-    lists = any(each.is_sweep_override() for each in OverridesParser.create().parse_overrides(words))
-    config = app.compose_config(name, words, RunMode.MULTIRUN if multirun or lists else RunMode.RUN)
+def compose(app: "Hydra", name: str, overrides: list[str], *, multirun: bool) -> DictConfig:
+    """Compose the config `name`. It includes Hydra's own node, whose `mode` says whether it is a sweep."""
+    loader = app.config_loader
+    words = prepare_overrides(loader, name, overrides, sweep=multirun)
+    lists = any(parsed.is_sweep_override() for parsed in OverridesParser.create().parse_overrides(words))
+    config = loader.load_configuration(name, words, RunMode.MULTIRUN if multirun or lists else RunMode.RUN)
     sweep = multirun or config.hydra.mode == RunMode.MULTIRUN
     if lists and not sweep:
-        app.compose_config(name, words, RunMode.RUN)  # For Hydra's own advice.
+        loader.load_configuration(name, words, RunMode.RUN)  # It raises, with Hydra's advice.
     config.hydra.mode = RunMode.MULTIRUN if sweep else RunMode.RUN
     if name != "train" and not {"steps", "data", "optim", "wandb", "run_dir"} <= set(config):
         raise Refusal(f"{name} lacks keys that every run needs. {NO_DEFAULTS}")
@@ -119,7 +133,7 @@ def compose(app: Hydra, name: str, overrides: list[str], *, multirun: bool) -> D
 
 
 def _place_run(config: DictConfig) -> None:
-    """A `hydra.run.dir` of the user's is the run folder."""
+    """Make `hydra.run.dir` the run folder if the user set it, and else keep Hydra from making a folder."""
     hydra = _plain(config.hydra, resolve=False)
     if "hydra.sweep.dir" in map(key_of, hydra["overrides"]["hydra"]):
         logger.warning("hydra.sweep.dir has no effect without --multirun.")
@@ -133,6 +147,7 @@ def _place_run(config: DictConfig) -> None:
 
 
 def _place_sweep(config: DictConfig) -> None:
+    """Make `run_dir` the sweep's folder, unless the user set `hydra.sweep.dir`."""
     hydra = _plain(config.hydra, resolve=False)
     if "hydra.run.dir" in map(key_of, hydra["overrides"]["hydra"]) and hydra["run"]["dir"] != ".":
         logger.warning("hydra.run.dir has no effect on a sweep, whose folder is run_dir or hydra.sweep.dir.")
@@ -150,7 +165,7 @@ def _is_placed(config: DictConfig, kind: str, default: str) -> bool:
         return True
     if key not in map(key_of, hydra["overrides"]["hydra"]):
         return False
-    ours, theirs = (Path(str(each)).expanduser() for each in (config.run_dir, config.hydra[kind].dir))
+    ours, theirs = (Path(str(folder)).expanduser() for folder in (config.run_dir, config.hydra[kind].dir))
     if kind == "run" and ours.resolve() != theirs.resolve():
         raise Refusal(f"run_dir is {ours} and {key} is {theirs}, but both name the run folder. Give one.")
     return True
@@ -173,6 +188,7 @@ def _plain(config: DictConfig, *, resolve: bool) -> Config:
 
 
 def referenced_keys(unresolved: Config) -> Iterator[str]:
+    """Yield the full name of each key that an interpolation refers to."""
     for key, value in leaves(unresolved).items():
         for name in keys_named_in(str(value)):
             levels_up = len(name) - len(name.lstrip(".")) - isinstance(value, list)
@@ -181,7 +197,7 @@ def referenced_keys(unresolved: Config) -> Iterator[str]:
 
 
 def without_helpers(resolved: Config, referenced: Collection[str]) -> Config:
-    """Any other key that we do not know stays, to be refused."""
+    """Drop the user's own keys that only serve interpolations. Other unknown keys stay, to be refused."""
     for root, value in unknown_keys(resolved).items():
         for key in leaves({root: value}):
             if is_under(key, referenced):
@@ -190,7 +206,7 @@ def without_helpers(resolved: Config, referenced: Collection[str]) -> Config:
 
 
 def _drop(key: str, config: Config, root: str) -> None:
-    """And the sections that it leaves empty, up to `root`."""
+    """Delete `key`, and the sections up to `root` that this leaves empty."""
     *parents, last = key.split(".")
     section = config
     for parent in parents:

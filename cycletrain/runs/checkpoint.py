@@ -9,6 +9,7 @@ from typing import Any, TypedDict
 import torch
 
 from cycletrain.config.keys import Config
+from cycletrain.config.migrations import migrate
 from cycletrain.errors import Refusal
 from cycletrain.files import replacing
 from cycletrain.runs.folder import RunFolder
@@ -32,7 +33,7 @@ class Record(TypedDict):
 
 
 def read_latest(folder: RunFolder) -> tuple[dict[str, Any] | None, bool]:
-    """The newest whole checkpoint if there is any, and whether that is last.ckpt."""
+    """Return the newest undamaged checkpoint if there is any, and whether that is last.ckpt."""
     last, previous = folder.checkpoint, folder.previous_checkpoint
     fault = f"{last} is missing."
     if last.exists():
@@ -55,11 +56,14 @@ def read_latest(folder: RunFolder) -> tuple[dict[str, Any] | None, bool]:
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
+    """Load a checkpoint without running any code in it. Its config is migrated to today's keys."""
     if not zipfile.is_zipfile(path) and path.suffix != ".ckpt":
         raise Refusal(f"{path} is not a model. Give a run folder, a .safetensors file or a checkpoint.")
     checkpoint = load_plain(path, "a checkpoint or a safetensors file")
     record = checkpoint.get(RECORD_KEY) if isinstance(checkpoint, dict) else None
     require_known_format(record.get("format_version") if isinstance(record, dict) else None, path)
+    if isinstance(config := checkpoint[RECORD_KEY].get("config"), dict):
+        checkpoint[RECORD_KEY]["config"] = migrate(config)
     return checkpoint
 
 
@@ -72,6 +76,7 @@ def is_our_checkpoint(path: Path) -> bool:
 
 
 def write_checkpoint(checkpoint: dict[str, Any], path: Path, *, again: bool = False) -> None:
+    """Write atomically, and keep last.ckpt as previous.ckpt unless the same step is saved `again`."""
     # Through memory, because torch.save turns a full disk into an error that does not say so.
     buffer = io.BytesIO()
     torch.save(checkpoint, buffer)

@@ -1,5 +1,6 @@
-"""A whole sweep: taking its folder, launching its jobs, and summing up."""
+"""Runs a sweep: locks its folder, launches its jobs, and sums them up."""
 
+import itertools
 import logging
 import os
 import secrets
@@ -12,8 +13,9 @@ from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 
-from cycletrain.config.app import BasicSweeper, Hydra, start
+from cycletrain.config.app import start
 from cycletrain.config.defaults import default_config
+from cycletrain.config.migrations import migrate_overrides
 from cycletrain.config.overrides import key_of
 from cycletrain.errors import Refusal, cause_of, refuse_all
 from cycletrain.runs.folder import RunFolder
@@ -23,35 +25,36 @@ from cycletrain.training.sweep.job import JobFailed, StopFile, Task, defining_wo
 from cycletrain.training.sweep.plugins import (
     LOCAL_LAUNCHERS,
     class_of,
+    configure_optuna,
     fit_joblib,
     is_end_of_grid,
     keep_seed,
-    steer_optuna,
     threads_for_each,
 )
 
 if TYPE_CHECKING:
+    from cycletrain.config.app import Hydra
     from cycletrain.distributed.cluster import Cluster
 
 logger = logging.getLogger(__name__)
 
 
-def run_sweep(app: Hydra, config: DictConfig, cluster: "Cluster | None") -> int:
-    """The exit status."""
+def run_sweep(app: "Hydra", config: DictConfig, cluster: "Cluster | None") -> int:
+    """Run or continue the sweep that `config` describes, and return the exit status."""
     sweeper, launcher = config.hydra.sweeper, config.hydra.launcher
     adaptive, here = class_of(sweeper) != "BasicSweeper", class_of(launcher) == "BasicLauncher"
     if cluster and not here:
         raise Refusal("Under torchrun or srun, a sweep's jobs run in turn. Drop hydra/launcher.")
     overrides = _overrides(app, config)
-    swept = [each.key_or_group for each in overrides if each.is_sweep_override()]
+    swept = [override.key_or_group for override in overrides if override.is_sweep_override()]
     swept += list(sweeper.get("search_space") or ())
-    planned = [] if adaptive else BasicSweeper.split_arguments(overrides, None)[0]
+    planned = [] if adaptive else _grid(overrides)
     at_once = sweeper.get("n_jobs") or sweeper.get("max_batch_size") or len(planned) or 1
 
     folder = _take_folder(config)
     is_study = class_of(sweeper) == "OptunaSweeper"
     if is_study:
-        steer_optuna(config, swept, folder.path)
+        configure_optuna(config, swept, folder.path)
     _require_the_same_sweep(folder, overrides, swept, planned)
     launch = secrets.token_hex(4)
     board, threads = (
@@ -91,16 +94,34 @@ def run_sweep(app: Hydra, config: DictConfig, cluster: "Cluster | None") -> int:
         return _sum_up(board, read_jobs(folder.path) if is_study else board.jobs(), adaptive)
 
 
-def _overrides(app: Hydra, config: DictConfig) -> list[Override]:
-    """The command line's come after a file's, and take their place."""
+def _overrides(app: "Hydra", config: DictConfig) -> list[Override]:
+    """Parse `hydra.sweeper.params` and the command line's overrides, which take precedence."""
     params = config.hydra.sweeper.get("params") or {}
     given = OmegaConf.to_container(config.hydra.overrides.task) or ()
     words = [*(f"{key}={value}" for key, value in params.items()), *map(str, given)]
     parsed = OverridesParser.create(app.config_loader).parse_overrides(words)
-    return list({each.get_key_element(): each for each in parsed}.values())
+    return list({override.get_key_element(): override for override in parsed}.values())
+
+
+def _grid(overrides: list[Override]) -> list[list[str]]:
+    """List each job's overrides, in the order in which Hydra's basic sweeper numbers the jobs."""
+    axes = []
+    for override in overrides:
+        if not override.is_sweep_override():
+            values = [override.get_value_element_as_str()]
+        elif override.is_discrete_sweep():
+            values = list(override.sweep_string_iterator())
+        else:
+            raise Refusal(
+                f"{override.input_line} is a continuous range, which a grid cannot cover. List the values, "
+                "or search it with hydra/sweeper=optuna."
+            )
+        axes.append([f"{override.get_key_element()}={value}" for value in values])
+    return [list(job) for job in itertools.product(*axes)]
 
 
 def _take_folder(config: DictConfig) -> RunFolder:
+    """Return the sweep's folder, which must be new, empty, or that of an earlier launch."""
     folder = RunFolder(Path(config.hydra.sweep.dir).expanduser().absolute())
     unnamed = OmegaConf.masked_copy(config, "run_dir") == {"run_dir": default_config()["run_dir"]}
     if unnamed and folder.path == Path(config.run_dir).absolute() and folder.path.exists():
@@ -116,18 +137,19 @@ def _take_folder(config: DictConfig) -> RunFolder:
 def _require_the_same_sweep(
     folder: RunFolder, overrides: list[Override], swept: list[str], planned: list[list[str]]
 ) -> None:
-    """More jobs may follow those that have begun. Each job compares its whole config as well."""
+    """Refuse a folder whose jobs began with other overrides. More jobs may follow those."""
     fixed = [
-        f"{each.get_key_element()}={each.get_value_element_as_str()}"
-        for each in overrides
-        if not each.is_sweep_override()
+        f"{override.get_key_element()}={override.get_value_element_as_str()}"
+        for override in overrides
+        if not override.is_sweep_override()
     ]
     for job in read_jobs(folder.path):
+        stored = migrate_overrides(job.words)
         if planned:
-            now = planned[job.number] if job.number < len(planned) else job.words
+            now = planned[job.number] if job.number < len(planned) else stored
         else:
-            now = [*fixed, *(word for word in job.words if key_of(word) in swept)]
-        if _has_begun(folder, job) and (differing := set(defining_words(now, swept)) ^ set(job.words)):
+            now = [*fixed, *(word for word in stored if key_of(word) in swept)]
+        if _has_begun(folder, job) and (differing := set(defining_words(now, swept)) ^ set(stored)):
             raise Refusal(
                 f"{folder.path} is not an empty folder: it holds another sweep, whose job {job.number} "
                 f"differs in {', '.join(sorted(set(map(key_of, differing))))}. Choose another run_dir."
@@ -143,7 +165,7 @@ def _all_failed(jobs: list[JobRecord]) -> bool:
 
 
 def _sum_up(board: Board, candidates: list[JobRecord], searching: bool) -> int:
-    """A search is expected to lose some trials."""
+    """Print the best job and the failures, and return the exit status. A search may lose some trials."""
     has_a_best, failed = board.announce_the_best(candidates), [job for job in board.jobs() if job.failed]
     if failed and searching and has_a_best:
         logger.warning("These trials failed: %s.", ", ".join(str(job.number) for job in failed))
