@@ -1,4 +1,4 @@
-# docs/configuration.md explains every key.
+# scripts/reference.py copies each key's comment, above it or beside it, into docs/reference.md.
 defaults:
   - _self_
   - generator: small
@@ -9,51 +9,54 @@ defaults:
   - recipe: cycle
   - experiment: null
 
-calibration: null  # few_pairs and unpaired measure the camera first
-networks: {}  # others than generator, degenerator, critic and noise, each a _target_
-freeze: []  # networks that the recipe would train, to hold still
-weights: {}  # a network's name, and the MODEL whose weights it starts from
+calibration: null  # set by `few_pairs` and `unpaired`, which measure the camera first
+networks: {}  # further networks by name, each a `_target_`
+freeze: []  # networks to hold still, in eval mode
+weights: {}  # a network's name, and the `MODEL` that it starts from
 
 data:
-  hr: null  # null: the demo photos
-  lr: null  # null: made from HR by bicubic
-  extra_hr: null  # HR that has no LR, for recipe=few_pairs
-  val_hr: null  # null: a few training images are held out
-  val_lr: null
+  hr: null  # the HR images, or a list of such sets; null: the demo photos
+  lr: null  # their LR partners; null: made from HR
+  extra_hr: null  # HR that has no LR, for `few_pairs` and `unpaired`
+  val_hr: null  # validation images; null: a few training images are held out
+  val_lr: null  # their LR partners
   val_share: 0.2  # of each image, held out where they are too few to spare one
   rules: 3  # of reading and holding out. Older runs have 1 or 2, and keep their images
   dataset: null  # a _target_ of your own, in place of the folders
+  # a `Dataset` to validate on; null: up to five items are held out
   val_dataset: null
   flip: auto  # flips and quarter turns; auto: only when LR is made here
-  invert: false  # true: half of the patches are negatives
+  invert: false  # true: half of the patches are negatives, which suits only a linear degradation
   overfit: false  # true: train and validate on one patch
-  zooms: auto  # factors by which HR is also shrunk; auto: six, for a small set whose LR is made here
+  zooms: auto  # factors by which HR is also shrunk; auto: 1 to 0.5, for up to 50 megapixels without `data.lr`
   memory_gb: 1  # images that would take more, decoded, go to a memory-mapped cache
-  cache_dir: null  # null: ~/.cache/cycletrain
+  cache_dir: null  # null: ~/.cache/cycletrain, which is always safe to delete
 
-scale: 4
-color: rgb
+scale: 4  # 2, 3, 4 or 8; or 1, for denoising, deblurring or translation
+color: rgb  # or `luma`: one channel, which is quicker, but has no colour in other tools
 
-steps: 3000  # batches
-batch_size: 16
-patch_size: 18  # LR pixels
-accumulate: 1  # micro-batches that one batch is split into
-seed: 0
-precision: auto
+steps: 3000  # batches, however many optimisers move
+batch_size: 16  # patches per step, over all devices
+patch_size: 18  # in LR pixels; at least 11, which is SSIM's window, with a degenerator
+accumulate: 1  # micro-batches that one batch is split into, to save memory
+seed: 0  # decides the initial weights, the patches and dropout
+precision: auto  # `fp32`, `bf16` or `fp16`; auto: fp32 on a CPU, else bf16, or fp16 on a GPU without it
 devices: 1  # processes; torchrun and SLURM set their own number
 fast: true  # false: the plain path, with nothing fused, compiled or captured
-compile: auto  # auto: when the run is long enough to repay it
+compile: auto  # true or false; auto: when the run is long enough to repay it
 
 optim:
   generator:
-    learning_rate: 2e-4  # a generator's own file may raise it
+    learning_rate: 2e-4  # the peak rate; a network's or a recipe's file may change it
     optimizer:
+      # any optimiser that needs no closure, with its arguments but for `lr`
       _target_: torch.optim.Adam
       _partial_: true
     schedule:
+      # any function of `(step, steps)` that returns a factor
       _target_: cycletrain.engine.schedule.Schedule
-      shape: linear
-      warmup: 0.03  # of the run
+      shape: linear  # `linear` or `cosine` decay to zero, `constant`, or `halving` at 50, 75, 90 and 95%
+      warmup: 0.03  # the fraction of the run over which the rate rises
   degenerator:
     learning_rate: 1e-3
     optimizer:
@@ -63,42 +66,42 @@ optim:
       _target_: cycletrain.engine.schedule.Schedule
       shape: linear
       warmup: 0.03
-shares_every: 32  # steps between the measurements that set the weights of terms with a share
+shares_every: 32  # steps between the measurements that set the weights of terms with a `share`
 max_norm: auto  # limit on each network's gradient norm, or null; auto: 0.1, unless a loop steps by hand
-ema_decay: null  # of the generator's moving average, such as 0.999; null: none
+ema_decay: null  # of the generator's moving average, which is then scored and saved in its place
 
-log_every: 25  # steps
-gradients_every: 500  # each term's gradient norm, and the cosines between them; null: never
-validate_every: ${_interval:${oc.select:steps},${oc.select:log_every}}  # a sixth of the run, from 20 to 500
-checkpoint_every: 500
+log_every: 25  # steps between rows of metrics
+gradients_every: 500  # steps between measurements of each term's gradient; null: never
+# steps between validations; by default a sixth of the run, from 20 to 500
+validate_every: ${_interval:${oc.select:steps},${oc.select:log_every}}
+checkpoint_every: 500  # steps between saves
 
 perceptual:
-  metrics: []  # lpips and dists, for validation; as monitor, either turns itself on
-  weights: null  # VGG16's, as a file; null: from the Hugging Face Hub
+  metrics: []  # any of `lpips`, `dists` and `texture`, for validation; as `monitor`, each turns itself on
+  weights: null  # VGG16's weights, as a file; null: from the Hugging Face Hub
 
-monitor: val/psnr  # decides best/, patience, what a sweeper gets, and compare's ranking
+monitor: val/psnr  # decides `best/`, `patience`, what a sweeper gets, and `compare`'s ranking
 monitor_mode: null  # min or max, for a metric of your own
 patience: null  # validations without a better monitor before the run stops
-max_time: null  # DD:HH:MM:SS
+max_time: null  # DD:HH:MM:SS or `{minutes:30}`; each resume gets the whole time again
 bug: null  # an entry of `cycletrain bugs`, to train with
 
-# Your own, each a _target_.
-metrics: {}
-callbacks: {}
-loggers: {}
+metrics: {}  # your own validation metrics by name, each a `_target_`
+callbacks: {}  # Lightning callbacks, likewise
+loggers: {}  # Lightning loggers, likewise
 
-run_dir: runs/${now:%Y-%m-%d_%H-%M-%S}
-resume: null
-init_from: null
-trust: false
+run_dir: runs/${now:%Y-%m-%d_%H-%M-%S}  # new or empty; `hydra.run.dir` and `hydra.sweep.dir` name it too
+resume: null  # a run folder to continue
+init_from: null  # a `MODEL` to fine-tune
+trust: false  # true: a stored file may name classes that are not ours
 
 wandb:
-  mode: auto
-  project: ${_variable:WANDB_PROJECT,cycletrain}
-  name: null  # null: WANDB_NAME, or the run folder's
-  entity: null
-  group: null
-  tags: []
-  notes: null
-  log_images: auto  # crops of the validation images, with their names; auto: only of the demo photos
+  mode: auto  # `online`, `offline` or `disabled`; auto: `WANDB_MODE`, or online if you are logged in
+  project: ${_variable:WANDB_PROJECT,cycletrain}  # `WANDB_PROJECT`, or `cycletrain`
+  name: null  # null: `WANDB_NAME`, or the run folder's name
+  entity: null  # null: `WANDB_ENTITY`, or your account's
+  group: null  # null: `WANDB_RUN_GROUP`, or the name of a sweep's folder
+  tags: []  # or `WANDB_TAGS`
+  notes: null  # or `WANDB_NOTES`
+  log_images: auto  # true: validation crops with their names, and the kernel; auto: only for the demo photos
   log_model: false  # true: the weights become an artifact at the end; all: at each checkpoint
