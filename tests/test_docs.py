@@ -1,15 +1,14 @@
-"""The examples in the README and docs work, and the docs list every key."""
+"""The examples in the README and docs work, their links lead somewhere, and the reference is current."""
 
 import re
+import runpy
 import shlex
 import shutil
 import sys
+from importlib import import_module
 
-import hydra
 import pytest
 
-from cycletrain.config.defaults import CONF_DIR, default_config
-from cycletrain.config.keys import leaves
 from tests.support import ROOT, TINY, succeed
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -28,7 +27,10 @@ def shortened(words):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.slow
 def test_examples_run(tmp_path, monkeypatch, photos):
-    """Blocks marked `text` are usage lines or long measurements. A comment can name a file to write."""
+    """Runs every block but those marked `text`. A comment can name a file to write the block to.
+
+    The README comes first, because the guides start from the run that it trains.
+    """
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     for name in ("photos", "test_photos"):
@@ -50,17 +52,38 @@ def test_examples_run(tmp_path, monkeypatch, photos):
     assert ran > 10
 
 
-def test_every_key_is_documented():
-    with hydra.initialize_config_dir(str(CONF_DIR), version_base="1.3"):
-        keys = [key for key in leaves(default_config()) if not key.endswith(("_target_", "_partial_"))]
-    text = (ROOT / "docs/configuration.md").read_text()
-    for key in keys:
-        if not key.startswith(("losses.", "generator.", "degenerator.")):
-            assert f"`{re.sub(r'(de)?generator', '<network>', key)}`" in text
+@pytest.fixture(scope="module")
+def generator():
+    return runpy.run_path(str(ROOT / "scripts/reference.py"))
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_reference_is_current(generator):
+    page = (ROOT / "docs/reference.md").read_text(encoding="utf-8")
+    assert generator["regenerate"](page) == page, "Run `python scripts/reference.py`."
+
+
+def test_a_key_is_described_by_the_comment_above_or_beside_it(generator):
+    text = "# A heading.\n\ndata:\n  # above\n  hr: null  # beside\n  lr: null\nscale: 4  # last\n"
+    assert list(generator["commented_keys"](text)) == [
+        ("data.hr", "null", "above beside"),
+        ("data.lr", "null", ""),
+        ("scale", "4", "last"),
+    ]
+
+
+@pytest.mark.parametrize("module", ["", ".losses", ".networks", ".recipes"])
+def test_every_exported_name_is_documented(module):
+    words = set(re.findall(r"\w+", " ".join(page.read_text(encoding="utf-8") for page in PAGES)))
+    assert not set(import_module(f"cycletrain{module}").__all__) - words
+
+
+@pytest.mark.parametrize(
+    "page", [*PAGES, ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md"], ids=lambda page: page.name
+)
 def test_links_lead_somewhere(page):
-    for target, anchor in re.findall(r"\]\(([\w/.]+)(?:#([\w-]+))?\)", page.read_text()):
-        headings = re.findall(r"^#+ (.+)", (page.parent / target).read_text(errors="replace"), re.M)
-        assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]
+    for target, anchor in re.findall(r"\]\(([\w/.-]*)(?:#([\w-]+))?\)", page.read_text(encoding="utf-8")):
+        path = page.parent / target if target else page
+        assert path.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.+)", path.read_text(encoding="utf-8"), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", line).lower().replace(" ", "-") for line in headings]

@@ -10,7 +10,7 @@ from torch.autograd import gradcheck, gradgradcheck
 from cycletrain import Doctor
 from cycletrain.bugs import catalogue, find
 from cycletrain.doctor.findings import KINDS
-from tests.support import COMMAND, ROOT, refusal, succeed
+from tests.support import COMMAND, refusal, succeed
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -127,8 +127,3 @@ def test_refusals():
     assert "taichi-8101" in refusal("bugs", "taichi-801")
     assert "needs the name" in refusal("bugs", "--source")
     assert "one of them" in refusal("bugs", "stale-grad", "--source", "--json")
-
-
-def test_the_table_of_kinds_in_the_docs_is_current():
-    table = subprocess.check_output([sys.executable, ROOT / "scripts/kinds_table.py"], text=True)
-    assert table in (ROOT / "docs/bugs.md").read_text(), "Paste in what scripts/kinds_table.py prints."
