@@ -2,7 +2,7 @@
 """Time whole training steps: cycletrain beside a plain port, BasicSR and the step's convolutions alone.
 
 Each contender has a process of its own, and they take turns, so that a ratio holds when the machine's speed
-drifts. docs/speed.md describes the contenders, and has the results.
+drifts. docs/measurements.md describes the contenders, and has the results.
 """
 
 import argparse

@@ -1,5 +1,5 @@
 #!/usr/bin/env python
-"""Print the table of docs/bugs.md: what each bug costs a real run, against the right run of the same seed."""
+"""Print what each bug costs a real run, against the right run of the same seed. See docs/measurements.md."""
 
 import argparse
 import multiprocessing

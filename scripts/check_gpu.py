@@ -1,7 +1,7 @@
 """Check everything that needs a GPU, go on after a failure, and write the figures as JSON and as a table.
 
 Checks of correctness run side by side, and fill the compiler's cache. Timings then have the GPU to
-themselves. docs/gpu.md describes each check.
+themselves. docs/measurements.md describes each check.
 """
 
 import argparse

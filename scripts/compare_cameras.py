@@ -1,4 +1,4 @@
-"""What each way of training scores on real cameras, at x4. It prints the tables of docs/cameras.md.
+"""What each way of training scores on real cameras, at x4. It prints the tables of docs/measurements.md.
 
 DATA holds T91/HR, and cameras/<camera>/{train,test}/{HR,LR}. Each seed draws its own two pairs. Finished runs
 in WORK are reused, so the script can be stopped and started again.

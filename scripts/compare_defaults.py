@@ -1,4 +1,4 @@
-"""What the recipes score with their defaults, on three kinds of LR. It prints tables of docs/results.md.
+"""What the recipes score with their defaults, on three kinds of LR. It prints tables of docs/measurements.md.
 
 `cycle` puts that recipe beside `supervised`, at equal steps. `time` does so at equal time, and with the
 baseline given the same pixel loss and flips. `combinations` puts all that the docs recommend beside bicubic,

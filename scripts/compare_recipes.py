@@ -1,4 +1,4 @@
-"""What each recipe buys, at x4, with one generator and equal steps. It prints the tables of docs/results.md.
+"""What each recipe buys, at x4, with one generator and equal steps. See docs/measurements.md.
 
 DATA holds T91/HR, Set5/HR and Set14/HR. Finished runs in WORK are reused, so the script can be stopped and
 started again. The `adversarial` table needs the `perceptual` extra and transformers.

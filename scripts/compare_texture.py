@@ -1,4 +1,4 @@
-"""What experiment=texture_cpu buys: the table, the picture and the curve of docs/gans.md.
+"""What experiment=texture_cpu buys: the table, the picture and the curve of docs/measurements.md.
 
 DATA holds T91/HR and BSD200/HR. ALEXNET is a safetensors file of torchvision's AlexNet, which judges by
 LPIPS. Finished runs in WORK are reused. It needs the `perceptual` extra and matplotlib.

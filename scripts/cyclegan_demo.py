@@ -1,4 +1,4 @@
-"""Three tasks for recipe=cyclegan whose right answer is known: the scores and picture of docs/cyclegan.md.
+"""Three tasks for recipe=cyclegan whose right answer is known. See docs/measurements.md.
 
 The two domains are made from different halves of the photos. DATA holds BSD200/HR, Set5/HR, Set14/HR and
 cameras/canon/{train,test}/{HR,LR}.

@@ -1,5 +1,5 @@
 # @package _global_
-# An x4 luma model from T91, in under ten minutes on two CPU cores. See docs/speed.md.
+# An x4 luma model from T91, in under ten minutes on two CPU cores. See docs/measurements.md.
 defaults:
   - override /recipe: supervised
 

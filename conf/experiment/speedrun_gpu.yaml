@@ -1,5 +1,5 @@
 # @package _global_
-# Meant for ten seconds of an H100 on T91 + BSD200, but not yet run on a GPU. See docs/speed.md.
+# Meant for ten seconds of an H100 on T91 + BSD200, but not yet run on a GPU. See docs/measurements.md.
 defaults:
   - override /recipe: supervised
   - override /generator: compact

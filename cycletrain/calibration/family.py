@@ -12,7 +12,7 @@ from cycletrain.images.pixels import standard_layout, trim
 _MEMBERS = 128
 # A kernel's shape is taken to vary too, towards bicubic's and away, this many times as far as its width.
 _SHAPE = 2.0
-# The rest are for a camera as irregular as real ones are. docs/cameras.md says what each stands for.
+# The rest are for a camera as irregular as real ones are. docs/real-camera.md says what each stands for.
 _MOST_BLEED = 1.2
 _CONTRAST_SPREAD = 0.1
 _DOUBT = 0.2

@@ -39,7 +39,7 @@ from cycletrain.errors import Refusal, nearest, refuse_all
 from cycletrain.scales import Scale
 
 FORMAT_VERSION: Final = 1
-"""Of all that a run stores. `docs/runs.md` describes the format."""
+"""Of all that a run stores. `docs/reference.md` describes the format."""
 OWN_KEYS = ("generator", "degenerator", "noise", "critic")
 """The networks that have a top-level key. All others are under `networks`."""
 NO_HEADER = "An experiment's file needs the line `# @package _global_` at its top."

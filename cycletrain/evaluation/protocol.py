@@ -1,4 +1,4 @@
-"""PSNR and SSIM on luma, of 8-bit outputs, without the border. `docs/evaluation.md` has the rules."""
+"""PSNR and SSIM on luma, of 8-bit outputs, without the border. `docs/reference.md` has the rules."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager

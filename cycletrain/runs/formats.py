@@ -1,4 +1,4 @@
-"""The version of what we store. `docs/runs.md` describes the format."""
+"""The version of what we store. `docs/reference.md` describes the format."""
 
 import math
 from collections.abc import Mapping
