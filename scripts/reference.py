@@ -19,7 +19,7 @@ ROOT = Path(__file__).resolve().parent.parent
 CONF = ROOT / "conf"
 PAGE = ROOT / "docs/reference.md"
 # The first is internal. The second has the keys of optim.generator, which stand for every network's.
-UNLISTED = ("data.rules", "optim.degenerator.")
+UNLISTED = ("optim.degenerator.",)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

@@ -18,7 +18,7 @@ def add_model(parser: argparse.ArgumentParser, *, bicubic: bool = True) -> None:
 def add_blend(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--blend",
-        metavar="SHARE",
+        metavar="AMOUNT",
         type=float,
         help="mix the generator's weights: 0 is what its run began with, and 1 is MODEL",
     )

@@ -1,4 +1,4 @@
-"""List the known two-backward bugs, or run one beside the true answer and the fix, or train with it."""
+"""List the known gradient bugs, or run one beside the true answer and the fix, or train with it."""
 
 import argparse
 import json

@@ -1,4 +1,4 @@
-"""Train a generator and a degenerator. With no arguments, on the demo photos."""
+"""Train a recipe. With no arguments, a generator and a degenerator on the demo photos."""
 
 import argparse
 import os

@@ -489,10 +489,10 @@ def _conflicts(settings: Settings) -> list[str]:
             problems.append(f"data.{key} is for folders, but data.dataset makes the training data.")
     if data.dataset and (settings.degradation or data.flip is True or data.zooms not in ("auto", [1])):
         problems.append("degradation, data.flip and data.zooms are for folders. Do that in data.dataset.")
-    if data.workers and not (data.dataset or data.val_dataset):
+    if data.workers and not data.dataset:
         problems.append(
-            f"data.workers is {data.workers}, but workers load only data.dataset and data.val_dataset, and "
-            "neither is set. Patches from folders are cropped in the training process. Drop data.workers."
+            f"data.workers is {data.workers}, but workers load only data.dataset, which is not set. "
+            "Patches from folders are cropped in the training process. Drop data.workers."
         )
     if data.val_dataset and data.val_hr:
         problems.append("data.val_dataset and data.val_hr both name the validation images. Give one of them.")

@@ -78,12 +78,10 @@ def test_a_stored_run_cannot_change_how_it_holds_out(tmp_path):
     assert "data.hold_out cannot change" in refusal("train", f"resume={run}", "data.hold_out=scenes")
 
 
-def test_workers_need_a_dataset_and_may_change_on_resume(tmp_path):
+def test_workers_need_a_dataset(tmp_path):
     run = shutil.copytree(STORED / "format_1_0f6f891_dual", tmp_path / "run")
     assert "workers load only data.dataset" in refusal("train", f"resume={run}", "data.workers=2")
     assert "data.workers is -1" in refusal("train", f"resume={run}", "data.workers=-1")
-    words = (f"resume={run}", "data.workers=2", "+data.val_dataset={_target_:mine.Pairs}")
-    assert printed(*words)["data"]["workers"] == 2
 
 
 def defaults_of(model, prefix=""):

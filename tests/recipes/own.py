@@ -233,6 +233,13 @@ class NoisyCrops(torch.utils.data.Dataset):
         return (clean + 0.1 * torch.randn_like(clean)).clamp(min=0), clean
 
 
+class OneBadCrop(NoisyCrops):
+    def __getitem__(self, index):
+        if index == 9:
+            raise OSError("unreadable")
+        return super().__getitem__(index)
+
+
 class Counts(Callback):
     def on_before_optimizer_step(self, trainer, module, optimizer):
         module.log("largest", max(each.grad.abs().max() for each in module.generator.parameters()))

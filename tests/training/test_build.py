@@ -25,7 +25,8 @@ from tests.support import (
 )
 
 pytestmark = pytest.mark.filterwarnings(
-    "ignore:.*(LeafSpec|in eval mode|than the logging interval|GPU available|exists and is not empty)"
+    "ignore:.*(LeafSpec|in eval mode|than the logging interval|GPU available"
+    "|exists and is not empty|pre-optimization)"
 )
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_model_summary": False}
 QUIET |= {"enable_progress_bar": False, "accelerator": "cpu"}

@@ -1,6 +1,11 @@
 """A user's own datasets, metrics, callbacks and loggers, and `cycletrain.train`."""
 
+import os
+import signal
+import time
+
 import hydra
+import numpy as np
 import pytest
 import torch
 import wandb
@@ -11,12 +16,15 @@ import cycletrain
 from cycletrain.config.defaults import CONF_DIR, default_config, displace_rivals
 from cycletrain.images.pixels import to_tensor
 from cycletrain.images.read import read_image
+from cycletrain.runs.metrics_file import read_rows
 from tests.gpu.support import LEAN, SMALL
 from tests.recipes import own
 from tests.support import (
     TINY,
     assert_same_training,
     assert_same_weights,
+    finish,
+    launch,
     metrics,
     refusal,
     succeed,
@@ -58,6 +66,40 @@ def test_a_dataset_trains_a_denoiser_and_resumes_exactly(tmp_path):
     (tmp_path / "resumed/previous.ckpt").replace(tmp_path / "resumed/last.ckpt")
     succeed("train", f"resume={tmp_path / 'resumed'}", "trust=true")
     assert_same_weights(tmp_path / "resumed", tmp_path / "run")
+
+
+def test_workers_load_the_same_batches_and_may_change_on_resume(tmp_path):
+    succeed(*on_items(tmp_path / "alone", "steps=8"))
+    own.SEEN.clear()
+    succeed(*on_items(tmp_path / "workers", "steps=8", "checkpoint_every=5", "data.workers=2"))
+    assert own.SEEN.total() < 8  # The 32 training items were loaded in other processes.
+    assert_same_weights(tmp_path / "workers", tmp_path / "alone")
+    (tmp_path / "workers/previous.ckpt").replace(tmp_path / "workers/last.ckpt")
+    assert (
+        "at step 5" in succeed("train", f"resume={tmp_path / 'workers'}", "trust=true", "data.workers=1").err
+    )
+    assert_same_weights(tmp_path / "workers", tmp_path / "alone")
+
+
+def test_an_item_that_fails_in_a_worker_is_named_and_the_step_before_it_is_saved(tmp_path):
+    words = "data.dataset._target_=tests.recipes.own.OneBadCrop", "batch_size=1", "checkpoint_every=1"
+    said = refusal(*on_items(tmp_path, "steps=11", "data.workers=1", *words))
+    assert "OneBadCrop fails on its item 9" in said and "Traceback" not in said
+    order = list(np.random.default_rng([0, 0]).permutation(11))
+    assert summary(tmp_path)["steps"] == order.index(8) > 0  # Item 6 is held out, so item 9 is the ninth.
+
+
+@pytest.mark.slow
+def test_a_signal_to_the_workers_too_saves_the_run(tmp_path):
+    process = launch(*on_items(tmp_path, "steps=100000", "compile=false", "data.workers=1"))
+    try:
+        while process.poll() is None and len(read_rows(tmp_path / "metrics.csv")) < 2:
+            time.sleep(0.1)
+        os.killpg(process.pid, signal.SIGTERM)  # As a scheduler does.
+    finally:
+        stopped = finish(process, 60)
+    assert stopped.status == 143, stopped.err
+    assert f"saved at step {summary(tmp_path)['steps']}" in stopped.err
 
 
 def test_a_dataset_feeds_a_graph(tmp_path, gpu, traced_only):

@@ -92,7 +92,7 @@ def _from_dataset(start: Start, recipe: Recipe, device: torch.device, places: ra
     steps = StepDataset(
         dataset, indices, finish, seed=settings.seed, batch_size=settings.batch_size, places=places
     )
-    batches = ItemBatches(steps, getattr(chosen, "workers", 0), device)
+    batches = ItemBatches(steps, chosen.workers, device)
     batches.seek(0)
     if recipe.data_kind == "domains" and isinstance(batches.current(), Pair):
         items = partial(

@@ -106,7 +106,7 @@ def written(owners: Iterable[LightningModule | Callback], hooks: Sequence[str]) 
     found = []
     for owner in owners:
         module = type(owner).__module__
-        if module.startswith("cycletrain.training.") or (
+        if module.startswith(("cycletrain.training.", "cycletrain.engine.")) or (
             module.startswith("lightning.") and isinstance(owner, _NOT_THE_USERS)
         ):
             continue
