@@ -15,15 +15,15 @@ pytestmark = pytest.mark.skipif(not importlib.util.find_spec("basicsr"), reason=
 
 def test_every_contender_gets_a_row(monkeypatch, capsys):
     options = "--generators small --uncompiled small --rounds 1 --seconds 0.01 --batch-size 2"
-    command = [str(ROOT / "scripts/benchmark.py"), *options.split(), "--matches"]
+    command = [str(ROOT / "scripts/benchmarks/speed.py"), *options.split(), "--matches"]
     table = subprocess.check_output([sys.executable, *command, "supervised"], text=True)
     # The other eight are forked, which spares each the imports.
-    monkeypatch.syspath_prepend(ROOT / "scripts")
-    import benchmark
+    monkeypatch.syspath_prepend(ROOT / "scripts/benchmarks")
+    import speed
 
-    monkeypatch.setattr(benchmark, "multiprocessing", SimpleNamespace(get_context=lambda _: SERVER))
+    monkeypatch.setattr(speed, "multiprocessing", SimpleNamespace(get_context=lambda _: SERVER))
     monkeypatch.setattr(sys, "argv", [*command, "cycle", "doctor", "own"])
-    benchmark.main()
+    speed.main()
     table += capsys.readouterr().out
     rows = [line.split(" | ") for line in table.splitlines() if line.startswith("| small")]
     assert len(rows) == 10
@@ -32,8 +32,8 @@ def test_every_contender_gets_a_row(monkeypatch, capsys):
 
 
 def test_the_floor_has_exactly_the_convolutions_of_our_step(monkeypatch, tmp_path, photos):
-    monkeypatch.syspath_prepend(ROOT / "scripts")
-    import benchmark_contenders as contenders
+    monkeypatch.syspath_prepend(ROOT / "scripts/benchmarks")
+    import contenders
 
     def shapes(seen):
         return sorted(

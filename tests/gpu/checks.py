@@ -121,7 +121,7 @@ class Checks:
             options += " --contenders cycle --rounds 1"
         if self.pretend:
             options += f" {generator} --rounds 1 --seconds 0.01 --batch-size 1 --patch-size 11"
-        command = [sys.executable, "scripts/benchmark.py", *options.split(), f"--json={out}"]
+        command = [sys.executable, "scripts/benchmarks/speed.py", *options.split(), f"--json={out}"]
         subprocess.run(command, check=True)
         if warming:
             return

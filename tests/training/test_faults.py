@@ -30,7 +30,7 @@ EVERY_2 = ("steps=6", "checkpoint_every=2", "log_every=1")
 
 @pytest.mark.slow
 def test_a_few_random_kills_resume_to_the_same_run():
-    script = [sys.executable, ROOT / "scripts/kill_and_resume.py"]
+    script = [sys.executable, ROOT / "scripts/benchmarks/kill_and_resume.py"]
     outcome = finish(launch("--kills=2", "--recipes=unpaired", command=script))
     assert "2 of 2 resumed to the same" in outcome.err, outcome.err
 

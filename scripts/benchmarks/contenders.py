@@ -1,4 +1,4 @@
-"""The steps that benchmark.py times. Each runs in its own process, for as many steps as it is told."""
+"""The steps that speed.py times. Each runs in its own process, for as many steps as it is told."""
 
 import contextlib
 import importlib

@@ -21,7 +21,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 import torch
-from benchmark_contenders import WORKLOADS, Job, serve
+from contenders import WORKLOADS, Job, serve
 
 _MATCHES = {
     "cycle": ("cycle", "port", "floor"),
@@ -130,9 +130,7 @@ def hardware() -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--generators", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
-    parser.add_argument(
-        "--matches", "--recipes", nargs="+", choices=list(_MATCHES), default=["cycle", "supervised"]
-    )
+    parser.add_argument("--matches", nargs="+", choices=list(_MATCHES), default=["cycle", "supervised"])
     parser.add_argument("--uncompiled", nargs="*", choices=list(WORKLOADS), default=[], metavar="GENERATOR")
     parser.add_argument("--rounds", type=int, default=5, help="turns that each contender takes")
     parser.add_argument("--seconds", type=float, default=2.0, help="the least length of a turn")
