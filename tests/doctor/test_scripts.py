@@ -14,14 +14,22 @@ OURS = sorted(SCRIPTS.glob("*.py"))
 REPORTS = sorted(SCRIPTS.with_name("reports").glob("*.py"))
 # Most of these are right or wrong only by what their authors meant.
 UNNAMED = {
-    *("compvis_taming_transformers_57", "coqui_ai_tts_419", "gentaiscool_end2end_asr_pytorch_4"),
-    *("huggingface_diffusers_1009", "k2_fsa_icefall_1292", "namisan_mt_dnn_37", "zeleni9_pytorch_wgan_40"),
-    *("eriklindernoren_pytorch_yolov3_325", "mrsyee_pg_is_all_you_need_37", "poppinace_indexnet_matting_35"),
-    *("saltoricristiano_cosmix_uda_21", "thesouther_marl_8"),
-    "zhaoyuzhi_deepfillv2_6",  # Its critic never steps, which is reported as optimizer-coverage.
+    "accumulation_condition_inverted",
+    "clipped_gradient_never_used",
+    "commitment_weight_on_wrong_term",
+    "critic_never_stepped",  # It is reported, but as optimizer-coverage.
+    "ema_teacher_skips_buffers",
+    "entropy_bonus_with_wrong_sign",
+    "feature_matching_never_enabled",
+    "frozen_batch_norm_undone_by_train",
+    "gradient_penalty_over_wrong_axis",
+    "target_network_copied_from_itself",
+    "warmup_bypassed_by_inner_optimizer",
+    "weight_decay_exemptions_never_match",
+    "weight_decay_on_frozen_rows",
 }
 # Its right version injects a loss in a custom backward, which the warning says is fine.
-WARNED = "nvidia_nemo_automodel_1408"
+WARNED = "injected_balance_loss_dropped"
 ALL = OURS + sorted(SHARED.glob("bugs/*.py"))
 BUGGY = [script for script in ALL if not script.name.startswith(("ok_", "unusual_"))]
 
