@@ -8,7 +8,7 @@ from hypothesis import settings
 
 from tests import shortcuts
 from tests.pretend import pretend_gpu
-from tests.support import REAL_GPU, SHARED, save_photos
+from tests.support import REAL_GPU, ROOT, save_photos
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
@@ -99,9 +99,14 @@ def device(request):
 
 @pytest.fixture(scope="session")
 def shared() -> Path:
-    if not (SHARED / "data").is_dir():
-        pytest.skip("needs the benchmark images in ../shared")
-    return SHARED
+    """The folder of benchmark images and scripts beside the checkout. Skips the test where it is absent.
+
+    Reach the folder only through this, and never while tests are collected, or they vanish without a skip.
+    """
+    folder = ROOT.parent / "shared"
+    if not (folder / "data").is_dir():
+        pytest.skip("needs the benchmark images and scripts in ../shared")
+    return folder
 
 
 @pytest.fixture(scope="session")

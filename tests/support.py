@@ -23,7 +23,6 @@ from cycletrain.cli.main import main
 from tests.processes import Forked
 
 ROOT = Path(__file__).parent.parent
-SHARED = ROOT.parent / "shared"
 COMMAND = [sys.executable, "-m", "cycletrain"]
 REAL_GPU = torch.cuda.is_available()
 TINY = ("batch_size=4", "patch_size=12", "data.zooms=[1]", "wandb.mode=disabled")

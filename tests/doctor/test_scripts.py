@@ -1,12 +1,12 @@
 """Whole training scripts. A buggy one is correct with --fixed; `ok_` and `unusual_` ones are correct."""
 
 import json
+from pathlib import Path
 
 import pytest
 
 from cycletrain.doctor.findings import KINDS
 from tests.doctor.support import SCRIPTS, diagnose, marked_fault, run_alone
-from tests.support import SHARED
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -30,12 +30,47 @@ UNNAMED = {
 }
 # Its right version injects a loss in a custom backward, which the warning says is fine.
 WARNED = "injected_balance_loss_dropped"
-ALL = OURS + sorted(SHARED.glob("bugs/*.py"))
+# These are in ../shared. They are listed, so that their tests show as skipped where it is absent.
+SHARED_NAMES = (
+    "backward_ignores_scale",
+    "backward_side_effect",
+    "checkpoint_drops_grads",
+    "clip_scaled_grads",
+    "detached_perceptual",
+    "freed_graph_cycle",
+    "graph_growth",
+    "leak_lightning",
+    "missing_zero_grad",
+    "msssim_nan",
+    "ok_accumulation",
+    "ok_dcgan",
+    "ok_reversal_ste",
+    "ok_two_losses_one_net",
+    "ok_wgan_gp_scaler",
+    "penalty_no_create_graph",
+    "second_order_log",
+    "stale_weights_fused",
+    "state_consumed_by_backward",
+    "step_between_backwards",
+    "unusual_clipping_function",
+    "unusual_shared_trunk_regulariser",
+    "unusual_unfrozen_feature_net",
+    "unusual_value_swap",
+    "wrong_optimizer_params",
+)
+ALL = OURS + [Path(f"bugs/{name}.py") for name in SHARED_NAMES]
 BUGGY = [script for script in ALL if not script.name.startswith(("ok_", "unusual_"))]
 
 
+@pytest.fixture
+def script(request):
+    """The script's whole path. A relative one starts in ../shared."""
+    path = request.param
+    return path if path.is_absolute() else request.getfixturevalue("shared") / path
+
+
 def each(scripts):
-    return pytest.mark.parametrize("script", scripts, ids=lambda script: script.stem)
+    return pytest.mark.parametrize("script", scripts, ids=lambda script: script.stem, indirect=True)
 
 
 def expected(script):
@@ -43,6 +78,10 @@ def expected(script):
         return marked_fault(script)
     entry = json.loads((script.parent / "expected.json").read_text())[script.name]
     return entry["kind"], set(entry["lines"])
+
+
+def test_every_shared_script_is_listed(shared):
+    assert {path.stem for path in shared.glob("bugs/*.py")} == set(SHARED_NAMES)
 
 
 def test_our_scripts_have_every_kind():
