@@ -1,6 +1,7 @@
 """Small patches around an image's most distinct spots, by which a crop of it is known in another file."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +15,8 @@ _SPACING = 2
 _BLUR = (1, 4, 6, 4, 1)
 _CELLS, _MOST = 4, 64
 _SMALL_TILE = 100
+# A band this large stays in the processor's cache, where a whole photo would not.
+_PIXELS_PER_BAND = 2**16
 # In grey levels, squared. A fainter spot may be noise, which another compression would move.
 _LEAST_STRENGTH = 1.5
 
@@ -31,13 +34,11 @@ def landmarks_of(grey: NDArray[np.uint8]) -> NDArray[np.void]:
     reach, edge = _SPACING * (SIDE // 2) + 1, len(_BLUR) // 2
     if min(grey.shape) <= 2 * (reach + edge):
         return np.zeros(0, LANDMARK)
-    smooth = np.divide(_blurred(_blurred(grey.astype(np.uint16)).T).T, sum(_BLUR) ** 2, dtype=np.float32)
-    strength = _blob_strength(smooth)  # Its first row and column are `smooth`'s third.
+    smooth = _in_bands(_smoothed, grey, edge)
+    strength = _in_bands(_blob_strength, smooth, 2)  # Its first row and column are `smooth`'s third.
     rows, columns = _peaks(strength, reach - _SPACING)
     cells = rows * _CELLS // len(strength) * _CELLS + columns * _CELLS // strength.shape[1]
-    by_cell = np.lexsort((-strength[rows, columns], cells))
-    rank = np.arange(len(cells)) - np.searchsorted(cells[by_cell], cells[by_cell])
-    chosen = by_cell[np.argsort(rank, kind="stable")[:_MOST]]
+    chosen = _strongest_of_each_cell(strength[rows, columns], cells)
     rows, columns = rows[chosen], columns[chosen]
 
     # Between pixels, because a crop at an odd offset is reduced otherwise.
@@ -49,6 +50,19 @@ def landmarks_of(grey: NDArray[np.uint8]) -> NDArray[np.void]:
     found["place"] = (np.stack([y, x], 1) + edge).round()
     found["patch"] = _sampled(smooth, y[:, None, None] + offsets[:, None], x[:, None, None] + offsets).round()
     return found
+
+
+def _in_bands(
+    image_filter: Callable[[NDArray[Any]], NDArray[Any]], image: NDArray[Any], border: int
+) -> NDArray[Any]:
+    """Apply a filter that drops `border` pixels from each side, to a band of rows at a time."""
+    height = max(_PIXELS_PER_BAND // image.shape[1], 8 * border)
+    tops = range(0, len(image) - 2 * border, height)
+    return np.concatenate([image_filter(image[top : top + height + 2 * border]) for top in tops])
+
+
+def _smoothed(grey: NDArray[np.uint8]) -> NDArray[np.float32]:
+    return np.divide(_blurred(_blurred(grey.astype(np.uint16)).T).T, sum(_BLUR) ** 2, dtype=np.float32)
 
 
 def _blurred(values: NDArray[np.uint16]) -> NDArray[np.uint16]:
@@ -68,12 +82,30 @@ def _blob_strength(smooth: NDArray[np.float32]) -> NDArray[np.float32]:
     return down * across - twist * twist
 
 
-def _peaks(strength: NDArray[np.float32], margin: int) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+def _is_peak(strength: NDArray[np.float32]) -> NDArray[np.bool_]:
     tallest = np.maximum(np.maximum(strength[:-2], strength[2:]), strength[1:-1])
     tallest = np.maximum(np.maximum(tallest[:, :-2], tallest[:, 2:]), tallest[:, 1:-1])
+    centre = strength[1:-1, 1:-1]
+    return (centre >= tallest) & (centre >= _LEAST_STRENGTH)
+
+
+def _peaks(strength: NDArray[np.float32], margin: int) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
     inner = slice(margin - 1, 1 - margin)
-    rows, columns = np.nonzero((strength[1:-1, 1:-1] >= tallest.clip(min=_LEAST_STRENGTH))[inner, inner])
+    is_peak = _in_bands(_is_peak, strength[inner, inner], 1)
+    rows, columns = np.divmod(np.flatnonzero(is_peak), is_peak.shape[1])  # Far faster than `nonzero`.
     return rows + margin, columns + margin
+
+
+def _strongest_of_each_cell(strengths: NDArray[np.float32], cells: NDArray[np.intp]) -> NDArray[np.intp]:
+    """Choose the strongest peak of each cell, then the second strongest of each, until there are enough."""
+    # Sorting takes long, so first drop the peaks that enough others in their cell outdo.
+    least = np.zeros(_CELLS**2, np.float32)
+    for cell in np.flatnonzero(np.bincount(cells) > _MOST):
+        least[cell] = np.partition(strengths[cells == cell], -_MOST)[-_MOST]
+    strong = np.flatnonzero(strengths >= least[cells])
+    by_cell = strong[np.lexsort((-strengths[strong], cells[strong]))]
+    rank = np.arange(len(by_cell)) - np.searchsorted(cells[by_cell], cells[by_cell])
+    return by_cell[np.argsort(rank, kind="stable")[:_MOST]]
 
 
 def _vertex(

@@ -24,7 +24,7 @@ from cycletrain.files import replacing
 from cycletrain.images.archive import File, stamp_of
 from cycletrain.images.arrays import Pixels, narrow, split_alpha, to_8_bits
 from cycletrain.images.arrays import peak as peak_of
-from cycletrain.images.read import read_picture, to_srgb
+from cycletrain.images.read import read_decoded, samples_of, to_srgb
 
 # Raise it when a file comes to have other facts.
 _VERSION = 2
@@ -105,34 +105,53 @@ def _surveyed(files: list[File], problems: list[str], memory: Path | None) -> Su
 
 
 def _facts_of(file: File) -> Facts:
-    picture = read_picture(file)
-    colour, alpha = split_alpha(picture.samples)
-    rows = narrow(colour[:: max(len(colour) // _ROWS, 1)].copy())
-    digest = hashlib.sha1(str(colour.shape).encode() + rows.tobytes(), usedforsecurity=False).hexdigest()
-    peak = int(colour.max()) if colour.itemsize == 2 else None
-    reduced = _reduced_grey(colour, peak)
+    decoded, profile, unread = read_decoded(file)
+    if isinstance(decoded, Image.Image) and decoded.mode == "RGB":  # Most photos. They need no whole array.
+        image, rows, peak, kind = decoded, _sampled_rows(decoded), None, "8-bit RGB"
+    else:
+        colour, alpha = split_alpha(samples_of(decoded))
+        peak = int(colour.max()) if colour.itemsize == 2 else None
+        image, rows = _as_8_bit_image(colour, peak), narrow(colour[:: _row_step(len(colour))].copy())
+        kind = f"{8 * colour.itemsize}-bit {'RGB' if colour.shape[2] == 3 else 'grey'}"
+        kind += " with alpha" * (alpha is not None)
+    shape = image.height, image.width, rows.shape[2]
+    digest = hashlib.sha1(str(shape).encode() + rows.tobytes(), usedforsecurity=False).hexdigest()
+    reduced = _reduced_grey(image)
     thumbnail = reduced.resize((_THUMBNAIL, _THUMBNAIL), Image.Resampling.BILINEAR)
-    kind = f"{8 * colour.itemsize}-bit {'RGB' if colour.shape[2] == 3 else 'grey'}"
-    kind += " with alpha" * (alpha is not None)
     return Facts(
         digest,
         kind,
         peak,
-        picture.unread,
-        colour.shape[:2],
+        unread,
+        shape[:2],
         _packed(np.asarray(thumbnail)),
         _packed(landmarks_of(np.asarray(reduced))),
-        f"{zlib.crc32(picture.icc_profile):x}" if picture.icc_profile else "",
-        _packed(_swatches(rows, picture.icc_profile)),
+        f"{zlib.crc32(profile):x}" if profile else "",
+        _packed(_swatches(rows, profile)),
     )
 
 
-def _reduced_grey(colour: Pixels, peak: int | None) -> Image.Image:
+def _row_step(height: int) -> int:
+    return max(height // _ROWS, 1)
+
+
+def _sampled_rows(image: Image.Image) -> Pixels:
+    """Return `samples_of(image)[:: _row_step(image.height)]`, without copying the other rows."""
+    step = _row_step(image.height)
+    size = image.width, math.ceil(image.height / step)
+    return samples_of(image.transform(size, Image.Transform.AFFINE, (1, 0, 0, 0, step, (1 - step) / 2)))
+
+
+def _as_8_bit_image(colour: Pixels, peak: int | None) -> Image.Image:
     if peak is not None:  # By whole bits, so that 12 bits in 16 are not black, and crops agree in level.
         colour = (colour >> (8 if peak >= 2**14 else max(peak.bit_length() - 8, 0))).astype(np.uint8)
-    image = Image.fromarray(colour if colour.shape[2] == 3 else colour[..., 0]).convert("L")
+    return Image.fromarray(colour if colour.shape[2] == 3 else colour[..., 0])
+
+
+def _reduced_grey(image: Image.Image) -> Image.Image:
     factor = reduction_for(image.size)
-    return image.reduce(factor, (0, 0, image.width // factor * factor, image.height // factor * factor))
+    box = 0, 0, image.width // factor * factor, image.height // factor * factor
+    return image.convert("L").reduce(factor, box)
 
 
 def _swatches(rows: Pixels, profile: bytes | None) -> NDArray[np.uint16]:

@@ -69,11 +69,25 @@ def read_image(path: File) -> Pixels:
 
 
 def read_picture(path: File) -> Picture:
+    decoded, profile, unread = read_decoded(path)
+    return Picture(samples_of(decoded), profile, unread)
+
+
+def read_decoded(path: File) -> tuple[Image.Image | Pixels, bytes | None, str]:
+    """Read the fields of a `Picture`, but leave the samples in Pillow's image if it decoded them.
+
+    Copying them to an array adds a tenth to the time, which a caller that needs only a few can save.
+    """
     with _naming(path):
         content = path.read_bytes()
         with _open(io.BytesIO(content), path) as image:
-            unread, samples = _unread(image), _decode(image, content)
-            return Picture(samples, _fitting(image.info.get("icc_profile"), samples), unread)
+            unread, decoded = _unread(image), _decode(image, content)
+            return decoded, _fitting(image.info.get("icc_profile"), decoded), unread
+
+
+def samples_of(decoded: Image.Image | Pixels) -> Pixels:
+    """Return what `read_decoded` gave as an array of height x width x channels."""
+    return np.atleast_3d(np.asarray(decoded))
 
 
 def dark_warning(files: str, peak: int) -> str:
@@ -144,18 +158,19 @@ def _unread(image: Image.Image) -> str:
     return f"{bands} bands" if bands > len(image.mode.removesuffix("X").partition(";")[0]) else ""
 
 
-def _decode(image: Image.Image, content: bytes) -> Pixels:
+def _decode(image: Image.Image, content: bytes) -> Image.Image | Pixels:
     if image.mode in ("F", "I"):
         raise ValueError("its samples are floating-point, signed or 32-bit; save it with 8 or 16 bits")
     if _is_beyond_pillow(image, content):
         return _decode_with_codecs(image, content)
+    image.load()
     ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith("I;16"):
         return _deep_grey(image)
     if image.mode == "CMYK" and (profile := image.info.get("icc_profile")) and profile[16:20] == b"CMYK":
         image = _to_srgb(image, profile)
     mode = ("L" if image.mode in ("1", "L", "LA") else "RGB") + ("A" if image.has_transparency_data else "")
-    return np.atleast_3d(np.asarray(image if image.mode == mode else image.convert(mode)))
+    return image if image.mode == mode else image.convert(mode)
 
 
 def _deep_grey(image: Image.Image) -> Pixels:
@@ -214,7 +229,8 @@ def _decode_with_codecs(image: Image.Image, content: bytes) -> Pixels:
     return np.flip(samples.swapaxes(0, 1) if swap else samples, reverse)
 
 
-def _fitting(profile: object, samples: Pixels) -> bytes | None:
+def _fitting(profile: object, decoded: Image.Image | Pixels) -> bytes | None:
     """A profile of another colour space, such as the CMYK that the file was in, no longer describes it."""
-    space = b"RGB " if samples.shape[2] >= 3 else b"GRAY"
+    channels = len(decoded.getbands()) if isinstance(decoded, Image.Image) else decoded.shape[2]
+    space = b"RGB " if channels >= 3 else b"GRAY"
     return profile if isinstance(profile, bytes) and profile[16:20] == space else None

@@ -56,9 +56,9 @@ def test_the_sheet_never_joins_the_images_or_replaces_a_users_file(tmp_path, mon
 
 
 def test_a_second_look_decodes_only_what_has_changed(monkeypatch):
-    read, decoded = survey.read_picture, []
+    read, decoded = survey.read_decoded, []
     monkeypatch.setattr(survey, "_LEAST_PIXELS_TO_REMEMBER", 0)
-    monkeypatch.setattr(survey, "read_picture", lambda file: decoded.append(file.name) or read(file))
+    monkeypatch.setattr(survey, "read_decoded", lambda file: decoded.append(file.name) or read(file))
     words = "inspect", "hr", "--cache-dir", "cache", "--json"
     assert succeed(*words).out == succeed(*words).out and len(decoded) == 3
     put("hr/a{}_x4.png", scenes()[1:2])
