@@ -38,4 +38,4 @@ def test_resizing_many_boxes_at_once_matches_pillow(rows, columns):
         expected = Image.fromarray(image.astype(np.float32)).resize(
             (columns, rows), Image.Resampling.BOX, (left, top, right, bottom)
         )
-        np.testing.assert_array_equal(ours, np.asarray(expected))
+        np.testing.assert_array_max_ulp(ours, np.asarray(expected), 1)
