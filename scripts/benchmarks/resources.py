@@ -111,7 +111,7 @@ def data(work: Path) -> None:
             f"data.hr={folder / 'hr'}",
             f"data.cache_dir={folder / 'cache'}",
             "data.memory_gb=0",
-            "data.rules=1",  # Or the copies of the held-out images would be left out.
+            "data.hold_out=files",  # Or the copies of the held-out images would be left out.
             "color=rgb",
         ]
         runs = [
