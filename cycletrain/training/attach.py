@@ -103,8 +103,8 @@ def _problems(job: Job, data: RecipeData, recipe: Recipe, trainer: Trainer) -> I
             yield "RecipeStrategy draws the batches itself. Pass the datamodule that cycletrain.build gave."
     elif not isinstance(strategy, SingleDeviceStrategy):
         yield NO_LIGHTNING_DDP
-    elif precision not in (*_LIGHTNINGS_NAMES.values(), "64-true"):
-        yield f"precision={precision!r} would round small updates away. Use a mixed precision, or {ours}."
+    elif precision not in _LIGHTNINGS_NAMES.values():
+        yield f"precision={precision!r} does not keep the weights in fp32. Use a mixed precision, or {ours}."
     elif settings.precision != "auto" and precision != _LIGHTNINGS_NAMES[settings.precision]:
         yield f"The recipe has precision={settings.precision}, but the Trainer has {precision!r}. Use {ours}."
     elif settings.compile is True:
@@ -120,6 +120,8 @@ def _problems(job: Job, data: RecipeData, recipe: Recipe, trainer: Trainer) -> I
     epochs = max(trainer.max_epochs or 0, trainer.min_epochs or 0)
     if epochs > 1 and has_our_data and vars(trainer)["limit_train_batches"] == 1.0:
         yield f"The Trainer asks for {epochs} epochs, but the data is one epoch of all the steps. Set steps."
+    if has_our_data and vars(trainer)["overfit_batches"]:
+        yield "overfit_batches would get new patches in every epoch. Build with data.overfit=true."
     for callback in callbacks_of(trainer):
         for kind, remedy in UNFIT_CALLBACKS.items():
             if isinstance(callback, kind):

@@ -159,6 +159,7 @@ def test_it_trains_on_a_loader_of_the_users_own(photos):
         (("compile=true",), {}, "compile=true needs strategy=cycletrain.RecipeStrategy"),
         ((), {"max_steps": 7}, "Build the recipe with steps=7"),
         ((), {"max_epochs": 2}, "one epoch of all the steps"),
+        ((), {"overfit_batches": 1}, "data.overfit=true"),
         (("patience=2",), {}, "EarlyStopping"),
         (("devices=2",), {}, "cycletrain train devices=N"),
         (("resume=somewhere",), {}, "ckpt_path"),
