@@ -8,7 +8,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.optim import SGD, Adam
 
 from cycletrain.engine import internals
-from cycletrain.engine.fast.capture import Survey
+from cycletrain.engine.fast.capture import CaptureAudit
 
 
 def test_autograd_still_words_its_errors_this_way():
@@ -89,6 +89,6 @@ def test_the_compilers_own_error_can_be_unwrapped():
 def test_a_compiled_function_stays_compiled_under_a_survey():
     calls = []
     compiled = torch.compile(lambda x: x + 2, backend=lambda graph, _: lambda x: calls.append(1) or graph(x))
-    with Survey():
+    with CaptureAudit():
         assert compiled(torch.ones(1)).item() == 3
     assert calls == [1]
