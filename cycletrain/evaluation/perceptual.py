@@ -5,25 +5,20 @@ torchmetrics computes the last two, on VGG16 weights from a file or the Hugging 
 
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator
-from importlib import import_module
 from itertools import product
 from pathlib import Path
 from statistics import fmean
-from types import SimpleNamespace
-from typing import Any
 
-import safetensors
 import torch
 from torch import Tensor, nn
 
-from cycletrain.errors import Refusal, first_line
 from cycletrain.evaluation.outputs import bicubic_output
 from cycletrain.images.arrays import ImagePair, Named, to_8_bits
 from cycletrain.images.pixels import as_floats, as_grey, round_to_8_bits, to_tensor, with_luma
 from cycletrain.images.texture import texture_distance
-from cycletrain.patching import replaced
+from cycletrain.images.vgg import dists_network, hub_model, load_vgg, lpips_network, require_torchvision
 
-HUB_MODEL = "timm/vgg16.tv_in1k"
+HUB_MODEL = hub_model("vgg16")
 # VGG16 halves an image four times, and the texture distance needs as many pixels.
 LEAST_SIDE = 16
 # The largest of DIV2K is scored whole, as papers do.
@@ -39,9 +34,12 @@ class PerceptualScores:
         """`key` is how the user names the weights."""
         self._metrics: dict[str, nn.Module] = {}
         if on_vgg := [name for name in _MAKERS if name in names]:
-            with torch.random.fork_rng(devices=[]):
-                vgg = _vgg16(weights, key)
-                self._metrics = {name: _MAKERS[name](vgg) for name in on_vgg}
+            require_torchvision()
+            vgg = load_vgg("vgg16", weights, key)
+            for layer in vgg:  # Whole photos are scored, so memory counts.
+                if isinstance(layer, nn.ReLU):
+                    layer.inplace = True
+            self._metrics = {name: _MAKERS[name](vgg) for name in on_vgg}
         if "texture" in names:
             self._metrics["texture"] = _TextureDistance()
         self.names = list(self._metrics)
@@ -86,67 +84,13 @@ class _TextureDistance(nn.Module):
         return texture_distance(picture, truth)
 
 
-# torchmetrics has no argument for the backbone: it asks torchvision for a download. So torchvision's
-# constructor hands it ours meanwhile.
-
-
-def _lpips(vgg: Callable[..., Any]) -> nn.Module:
-    with replaced(import_module("torchvision.models"), "vgg16", vgg):
-        metric = import_module("torchmetrics.image.lpip").LearnedPerceptualImagePatchSimilarity
-        return _Normalising(metric(net_type="vgg").net)
-
-
-class _Normalising(nn.Module):
-    def __init__(self, net: nn.Module) -> None:
+class _LPIPS(nn.Module):
+    def __init__(self, vgg16: nn.Sequential) -> None:
         super().__init__()
-        self.net = net
+        self.net = lpips_network(vgg16)
 
     def forward(self, picture: Tensor, truth: Tensor) -> Tensor:
         return self.net(picture, truth, normalize=True)
 
 
-def _dists(vgg: Callable[..., Any]) -> nn.Module:
-    # Its public function would build the network afresh for every image.
-    module = import_module("torchmetrics.functional.image.dists")
-    with replaced(module, "vgg16", vgg):
-        return module.DISTSNetwork().eval()
-
-
-_MAKERS = {"lpips": _lpips, "dists": _dists}
-
-
-def _vgg16(weights: str | Path | None, key: str) -> Callable[..., Any]:
-    try:
-        models, hub = import_module("torchvision.models.vgg"), import_module("huggingface_hub")
-    except Exception as error:  # A torchvision that was built for another torch raises RuntimeError.
-        raise Refusal(
-            f"LPIPS and DISTS need the perceptual extra ({first_line(error)}). Install it with "
-            "`pip install '.[perceptual]'` in the clone."
-        ) from None
-    try:
-        path = Path(weights or hub.hf_hub_download(HUB_MODEL, "model.safetensors"))
-    except Exception as error:
-        raise Refusal(
-            f"LPIPS and DISTS need VGG16's weights, and {HUB_MODEL} cannot be fetched from the Hugging Face "
-            f"Hub ({first_line(error)}). Name a local copy with {key}."
-        ) from None
-    if not path.is_file():
-        raise Refusal(f"{key} is {path}, which is no file. It must hold VGG16's weights.")
-    features = models.make_layers(models.cfgs["D"])
-    try:
-        features.load_state_dict(_read(path, features.state_dict()))
-    except Exception as error:
-        raise Refusal(
-            f"{path} does not hold VGG16's weights ({first_line(error)}). {key} takes model.safetensors of "
-            f"{HUB_MODEL}, or torchvision's vgg16-397923af.pth."
-        ) from None
-    return lambda **_: SimpleNamespace(features=features)
-
-
-def _read(path: Path, names: Iterable[str]) -> dict[str, Tensor]:
-    """The convolutions alone, which are a tenth of the file."""
-    if path.suffix.lower() in (".pth", ".pt"):
-        state = torch.load(path, map_location="cpu", weights_only=True)
-        return {name: state[f"features.{name}"] for name in names}
-    with safetensors.safe_open(path, framework="pt") as file:
-        return {name: file.get_tensor(f"features.{name}") for name in names}
+_MAKERS: dict[str, Callable[[nn.Sequential], nn.Module]] = {"lpips": _LPIPS, "dists": dists_network}

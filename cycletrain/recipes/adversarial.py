@@ -1,6 +1,7 @@
 """A generator against a critic, in turns."""
 
 from cycletrain.data.batches import Pair
+from cycletrain.recipes.base.average import with_average
 from cycletrain.recipes.base.critic import CRITIC_PAIRS, critic_loss, verdict
 from cycletrain.recipes.base.recipe import Recipe
 
@@ -8,7 +9,7 @@ from cycletrain.recipes.base.recipe import Recipe
 class Adversarial(Recipe):
     """The critic learns to tell the generator's HR from the real; the generator learns to fool it."""
 
-    comparisons = {"generator": ("reconstruction", "scores"), "critic": CRITIC_PAIRS}
+    comparisons = {"generator": ("reconstruction", "scores", "with_average"), "critic": CRITIC_PAIRS}
 
     def variant(self, step: int) -> str:
         return "plain"
@@ -23,6 +24,9 @@ class Adversarial(Recipe):
         for lr, hr in self.parts(batch):
             restored_hr = generate(lr)
             scores = verdict(self, "generator", restored_hr, hr)
-            loss = self.total("generator", reconstruction=(restored_hr, hr), scores=scores)
+            triple = with_average(self, lr, restored_hr, hr)
+            loss = self.total(
+                "generator", reconstruction=(restored_hr, hr), scores=scores, with_average=triple
+            )
             self.updater.backward(loss, "generator")
         self.updater.step()
