@@ -20,6 +20,7 @@ data:
   extra_hr: null  # HR that has no LR, for `few_pairs` and `unpaired`
   val_hr: null  # validation images; null: a few training images are held out
   val_lr: null  # their LR partners
+  val_sets: {}  # further validation sets by name, each `{hr, lr}`, scored apart as `val/<name>/psnr`
   val_share: 0.2  # of each image, held out where they are too few to spare one
   hold_out: scenes  # what leaves training with a validation image: scenes, copies (exact ones), or files
   read: auto  # basic: no AVIF or HEIC, and LR files that lie among the HR are read as HR
@@ -28,7 +29,7 @@ data:
   # a `Dataset` to validate on; null: up to five items are held out
   val_dataset: null
   workers: 0  # processes that load data.dataset; 0: the training process does
-  flip: auto  # flips and quarter turns; auto: only when LR is made here
+  flip: auto  # true: flips and quarter turns; or `horizontal` alone; auto: true only when LR is made here
   invert: false  # true: half of the patches are negatives, which suits only a linear degradation
   overfit: false  # true: train and validate on one patch
   zooms: auto  # factors by which HR is also shrunk; auto: 1 to 0.5, for up to 50 megapixels without `data.lr`
@@ -56,7 +57,7 @@ optim:
       _target_: torch.optim.Adam
       _partial_: true
     schedule:
-      # any function of `(step, steps)` that returns a factor
+      # a scheduler of torch, stepped once per batch; or any function of `(step, steps)` that returns a factor
       _target_: cycletrain.engine.schedule.Schedule
       shape: linear  # `linear` or `cosine` decay to zero, `constant`, or `halving` at 50, 75, 90 and 95%
       warmup: 0.03  # the fraction of the run over which the rate rises
@@ -78,6 +79,7 @@ gradients_every: 500  # steps between measurements of each term's gradient; null
 # steps between validations; by default a sixth of the run, from 20 to 500
 validate_every: ${_interval:${oc.select:steps},${oc.select:log_every}}
 checkpoint_every: 500  # steps between saves
+keep_every: null  # steps between the weights that are kept for good, in `snapshots/<step>/`
 
 perceptual:
   metrics: []  # any of `lpips`, `dists` and `texture`, for validation; as `monitor`, each turns itself on

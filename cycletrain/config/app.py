@@ -32,6 +32,7 @@ from cycletrain.config.keys import Config
 from cycletrain.config.migrations import migrate
 from cycletrain.config.overrides import explain, key_of
 from cycletrain.config.references import keys_named_in
+from cycletrain.config.schedules import Argument, schedule_arguments
 from cycletrain.errors import Refusal, cause_of, refuse_all
 from cycletrain.patching import replaced
 
@@ -56,6 +57,8 @@ class FileConfigSource(file_config_source.FileConfigSource):
     stated: ClassVar[set[str]] = set()
     """Which of `scale` and `color` the user's own files have set, even to the default. A model that a run
     starts from supplies only those that nobody has set."""
+    schedules: ClassVar[set[Argument]] = set()
+    """The arguments that the files read so far give to schedules."""
     folders: ClassVar[list[Path]] = []
     """The folders on the search path."""
     experiment_headers: ClassVar[list[bool]] = []
@@ -88,6 +91,9 @@ class FileConfigSource(file_config_source.FileConfigSource):
                 config = _open_stored(config, path, trust=self.trust)
             if "losses" in config:
                 displace_rivals(config)
+            given = schedule_arguments(cast(Config, OmegaConf.to_container(config)))
+            # Where a file of ours names no `_target_`, it means our own schedule.
+            self.schedules.update(found for found in given if found[0] or Path(self.path) != CONF_DIR)
             is_global = header[1] == "_global_" if header else path.parent == Path(self.path)
             if is_global and Path(self.path) != CONF_DIR:
                 self.stated.update(key for key in ("scale", "color") if key in config)
@@ -117,7 +123,13 @@ def hydra_app(folder: Path | None, name: str, overrides: Sequence[str]) -> Itera
     except Exception as error:
         raise Refusal(f"One of Hydra's plugins cannot be imported: {cause_of(error)}") from error
     source, registry = FileConfigSource, SourcesRegistry.instance()
-    for found in (source.referenced, source.stated, source.folders, source.experiment_headers):
+    for found in (
+        source.referenced,
+        source.stated,
+        source.schedules,
+        source.folders,
+        source.experiment_headers,
+    ):
         found.clear()
     trust = [word.partition("=")[2].lower() for word in overrides if key_of(word) == "trust"]
     with (

@@ -21,6 +21,7 @@ from cycletrain.config.defaults import GROUPS, default_config, displace_rivals
 from cycletrain.config.keys import Config, differences, is_under, leaves
 from cycletrain.config.overrides import NO_DEFAULTS, key_of, missing_key, tidy, with_setting_for
 from cycletrain.config.references import keep_references, keys_named_in, resolve_references
+from cycletrain.config.schedules import drop_replaced_arguments
 from cycletrain.config.settings import unknown_keys
 from cycletrain.errors import Refusal
 
@@ -56,6 +57,7 @@ class Request:
             # Python's word for it, as wandb's agent and Optuna write it.
             if value == "None" and key in named and key != "run_dir":
                 OmegaConf.update(config, key, None, merge=False)
+        drop_replaced_arguments(config, FileConfigSource.schedules, own["overrides"]["task"])
         plain = _plain(displace_rivals(config, named), resolve=False)
         chosen = named.intersection(_all_keys(config)).union(differences(plain, default_config()))
         chosen |= FileConfigSource.stated

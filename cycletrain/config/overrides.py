@@ -32,6 +32,7 @@ _PATH_KEYS = (
     "init_from",
     "perceptual.weights",
 )
+_SET_PATH = re.compile(r"data\.val_sets\.[^.]+\.(hr|lr)")
 _TEXT_KEYS = ("wandb.name", "wandb.group", "wandb.notes")
 _EXTRAS = {
     "optuna": "hydra/sweeper/optuna",
@@ -59,10 +60,13 @@ def with_setting_for(bug: str, overrides: list[str]) -> list[str]:
 def tidy(overrides: list[str], *, sweep: bool) -> list[str]:
     """Quote paths and free text, and fix `+` prefixes and null groups, so that Hydra accepts them."""
     words = []
+    # Keys that no file can list ahead: the user's own sets, and the arguments of another schedule.
+    chosen = (re.match(r"\+*(optim\.\w+\.schedule)(\._target_=|=.*_target_)", word) for word in overrides)
+    unlisted = ["data.val_sets", *(found[1] for found in chosen if found)]
     for override in overrides:
         (marked, equals, value), key = override.partition("="), key_of(override)
         # Hydra's grammar rejects accents, brackets and `=` in a bare value, and reads `007` as a number.
-        if equals and (key in _PATH_KEYS or key.startswith("weights.")):
+        if equals and (key in _PATH_KEYS or key.startswith("weights.") or _SET_PATH.fullmatch(key)):
             value = _quote_value(
                 value, sweep=sweep and key not in _FOLDER_KEYS, may_be_list=key in _LIST_KEYS
             )
@@ -74,6 +78,8 @@ def tidy(overrides: list[str], *, sweep: bool) -> list[str]:
         is_default = leaves(default_config()).get(key, {}) != {}
         if marked == f"+{key}" and (is_default or re.fullmatch(r"losses\.\w+\.\w+\.(share|weight)", key)):
             marked = f"+{marked}"
+        elif marked == key and is_under(key, unlisted):
+            marked = f"++{key}"
         words.append(f"{marked}{equals}{value}")
     return _allow_saved_keys(words) if starts_from_saved(words) else words
 

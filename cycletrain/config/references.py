@@ -22,7 +22,7 @@ Place: TypeAlias = tuple[Any, ...]
 RUN_DIR = "${run_dir}"
 PATH_KEYS = (
     *("data.hr", "data.lr", "data.extra_hr", "data.val_hr", "data.val_lr", "data.cache_dir"),
-    *("init_from", "weights", "perceptual.weights"),
+    *("data.val_sets", "init_from", "weights", "perceptual.weights"),
 )
 VARIABLE = re.compile(r"\$\{\s*oc\.env\s*:(?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*\}")
 # None of their classes takes a secret, and a model of theirs must open without anyone's environment.

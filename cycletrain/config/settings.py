@@ -29,12 +29,16 @@ from cycletrain.config.keys import Config, is_under, leaves
 from cycletrain.config.migrations import explain_removed_key
 from cycletrain.config.monitor import (
     DEFAULT_MONITOR,
-    DIRECTIONS,
     ON_VGG,
     PERCEPTUAL,
     Direction,
     Monitor,
     Perceptual,
+    directions,
+    in_set,
+    prefix_of,
+    set_of,
+    summary_key,
 )
 from cycletrain.config.references import Place, interpolations, put, resolve_references, standing_alone
 from cycletrain.errors import Refusal, nearest, refuse_all
@@ -117,6 +121,18 @@ class _Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
 
 
+class ValidationSet(_Section):
+    hr: Location
+    lr: Location | None = None
+
+
+def _without_nulls(given: object) -> object:
+    """Let `null` take away an entry that a file or a stored run has."""
+    if isinstance(given, dict):
+        return {name: value for name, value in given.items() if value is not None}
+    return {} if given is None else given
+
+
 class DataSettings(_Section):
     hr: Location | Locations | None
     lr: Location | Locations | None
@@ -126,11 +142,12 @@ class DataSettings(_Section):
     extra_hr: Location | Locations | None = None
     val_hr: Location | None
     val_lr: Location | None
+    val_sets: Annotated[dict[str, ValidationSet], BeforeValidator(_without_nulls)] = {}
     val_share: Annotated[Number, Field(ge=0, le=0.5)] = 0.2
     hold_out: Literal["scenes", "copies", "files"] = "scenes"
     read: Literal["auto", "basic"] = "auto"
     strict: bool = True
-    flip: Literal["auto", True, False]
+    flip: Literal["auto", "horizontal", True, False]
     invert: bool = False
     overfit: bool = False
     memory_gb: Annotated[Number, Field(ge=0)] = 1.0
@@ -243,6 +260,7 @@ class Settings(_Section):
     gradients_every: Count | None = 500
     validate_every: Count
     checkpoint_every: Count
+    keep_every: Count | None = None
     monitor: str = DEFAULT_MONITOR
     monitor_mode: Direction | None = None
     patience: Count | None = None
@@ -273,12 +291,24 @@ class Settings(_Section):
 
     @property
     def judge(self) -> Monitor:
-        return Monitor(self.monitor, self.monitor_mode or DIRECTIONS.get(self.monitor, "max"))
+        known = directions(self.data.val_sets)
+        return Monitor(self.monitor, self.monitor_mode or known.get(self.monitor, "max"))
+
+    @property
+    def monitored_set(self) -> str | None:
+        """Which of `data.val_sets` the monitor is a score of, if any."""
+        return set_of(self.monitor, self.data.val_sets)
+
+    @property
+    def monitor_prefix(self) -> str:
+        """The start of the names of the scores that are taken on the monitor's images."""
+        return prefix_of(self.monitor, self.data.val_sets)
 
     @property
     def perceptual_metrics(self) -> list[str]:
         """The perceptual metrics to compute: those listed, and the monitor if it is one of ours."""
-        watched = [name for name in PERCEPTUAL if self.monitor == f"val/{name}" and name not in self.metrics]
+        score = self.monitor.removeprefix(self.monitor_prefix)
+        watched = [name for name in PERCEPTUAL if score == name and name not in self.metrics]
         return [*self.perceptual.metrics, *watched]
 
     @property
@@ -286,7 +316,7 @@ class Settings(_Section):
         """Whether pictures go to wandb. By default they do only if no picture is the user's own."""
         data, asked = self.data, self.wandb.log_images
         own = data.hr or data.lr or data.extra_hr or data.dataset or data.val_hr or data.val_dataset
-        return not own if asked == "auto" else asked
+        return not (own or data.val_sets) if asked == "auto" else asked
 
     @property
     def is_gan(self) -> bool:
@@ -380,6 +410,9 @@ def _explain(error: ValidationError, config: Config) -> list[str]:
     terms = [key.partition(".loss.")[0] for key in valid if ".loss." in key]
     if isinstance(optim := config.get("optim"), dict):
         valid += [f"optim.{name}.{field}" for name in optim for field in OptimSettings.model_fields]
+    for key in unknown:
+        if found_set := re.match(r"data\.val_sets\.[^.]+\.", key):
+            valid += [found_set[0] + field for field in ValidationSet.model_fields]
     problems = [unknown_key(key, [*valid, *Settings.model_fields, "experiment"]) for key in unknown]
     for key, why in reasons.items():
         if why:
@@ -433,10 +466,28 @@ def _name_problems(settings: Settings) -> list[str]:
     return problems
 
 
+def _set_problems(settings: Settings) -> Iterator[str]:
+    """Check that each of `data.val_sets` can be scored, under names that no other score has."""
+    users = [f"val/{metric}" for metric in settings.metrics]
+    taken = {*map(summary_key, [*directions(()), *users]), "own", "samples", "kernel"}
+    for name, chosen in settings.data.val_sets.items():
+        key, scores = f"data.val_sets.{name}", directions([name]).keys() - directions(()).keys()
+        names = {name, *map(summary_key, [*scores, *(in_set(metric, name) for metric in users)])}
+        if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]*", name):
+            yield f"{key} needs a name of letters, digits, hyphens and underscores."
+        elif names & taken or name in ("degenerator", "round_trip"):
+            yield f"{key} needs another name, because the names of its scores would clash with others."
+        taken |= names
+        if settings.scale == 1 and not (chosen.lr or settings.degradation):
+            yield f"At scale=1 the inputs for {key}.hr cannot be made from it. Name them with {key}.lr."
+
+
 def _monitor_problems(settings: Settings) -> list[str]:
     """Check that the monitor has a direction. Whether the run logs it is checked once it is built."""
-    name, known = settings.monitor, [*DIRECTIONS, *(f"val/{metric}" for metric in settings.metrics)]
-    if name in DIRECTIONS or (settings.monitor_mode and name.startswith("val/")):
+    name, sets = settings.monitor, settings.data.val_sets
+    users = [f"val/{metric}" for metric in settings.metrics]
+    known = [*directions(sets), *users, *(in_set(metric, set_name) for set_name in sets for metric in users)]
+    if name in directions(sets) or (settings.monitor_mode and name.startswith("val/")):
         return []
     advice = "add monitor_mode=min or monitor_mode=max"
     if is_under(name, known):
@@ -476,6 +527,7 @@ def _weight_problems(key: str, terms: Mapping[str, TermSettings]) -> Iterator[st
 def _conflicts(settings: Settings) -> list[str]:
     """Return a message for each combination of values that cannot work."""
     data, problems = settings.data, [*_name_problems(settings), *_monitor_problems(settings)]
+    problems += _set_problems(settings)
     for name, terms in settings.losses.items():
         problems += _weight_problems(f"losses.{name}", terms)
     for name in settings.metrics.keys() & settings.perceptual.metrics:
@@ -487,7 +539,9 @@ def _conflicts(settings: Settings) -> list[str]:
     for key in ("hr", "lr", "extra_hr", "invert", "overfit") if data.dataset else ():
         if getattr(data, key):
             problems.append(f"data.{key} is for folders, but data.dataset makes the training data.")
-    if data.dataset and (settings.degradation or data.flip is True or data.zooms not in ("auto", [1])):
+    if data.dataset and (
+        settings.degradation or data.flip in (True, "horizontal") or data.zooms not in ("auto", [1])
+    ):
         problems.append("degradation, data.flip and data.zooms are for folders. Do that in data.dataset.")
     if data.workers and not data.dataset:
         problems.append(

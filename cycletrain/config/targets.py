@@ -33,6 +33,7 @@ _HARMLESS = OWN_NETWORKS | {
         for name, value in vars(torch.optim).items()
         if isinstance(value, type) and issubclass(value, torch.optim.Optimizer)
     ),
+    *(f"torch.optim.lr_scheduler.{name}" for name in torch.optim.lr_scheduler.__all__),
 }
 _PLAIN_VARIABLE = re.compile(r"\$\{oc\.env:\w+(,[^${}]*)?\}")
 

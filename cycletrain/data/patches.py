@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator
 from itertools import chain
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -14,6 +14,9 @@ from cycletrain.errors import Refusal
 from cycletrain.images.pixels import standard_layout
 
 logger = logging.getLogger(__name__)
+
+Flip: TypeAlias = Literal["horizontal", True, False]
+"""True flips both ways."""
 
 
 class PatchSampler:
@@ -31,7 +34,7 @@ class PatchSampler:
         scale: int,
         patch_size: int,
         batch_size: int,
-        flip: bool,
+        flip: Flip,
         seed: int,
         device: torch.device,
         invert: bool = False,
@@ -109,7 +112,8 @@ class PatchSampler:
 
     def _sample(self) -> list[Tensor]:
         bits, corner, layouts = self._choose(self._step)
-        flips = (torch.stack([bits, bits >> 1], dim=1) & int(self._flip)).bool()
+        down, across = bits & int(self._flip is True), (bits >> 1) & int(bool(self._flip))
+        flips = torch.stack([down, across], dim=1).bool()
         batch = [self._gather(*each, corner, flips) for each in zip(self._sides, layouts, strict=True)]
         if not self._invert:
             return batch

@@ -1,7 +1,13 @@
 """Schedules for learning rates and loss weights."""
 
 import math
-from collections.abc import Callable
+import warnings
+from array import array
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from cycletrain.errors import Refusal
 
@@ -49,6 +55,66 @@ class WeightSchedule:
         waiting = int(self.delay * steps)
         factor = _factor(self.shape, step - waiting, int(self.warmup * steps), steps - waiting)
         return self.peak * factor if step >= waiting else 0.0
+
+
+class SchedulerTable:
+    """The rates and momenta that a scheduler of torch gives at each step, when stepped once per batch.
+
+    The scheduler drives a spare optimiser, and what it sets there is noted. That makes it a function of the
+    step, like `Schedule`: a checkpoint needs none of its state, and every rank gets the same values.
+    """
+
+    def __init__(self, spare: Optimizer, attach: Callable[[], LRScheduler], name: str) -> None:
+        """`attach` makes the scheduler for `spare`, and `name` is for messages."""
+        self._groups, self._name = spare.param_groups, name
+        self._scheduler = attach()
+        self._values = array("d", self._read())
+        self._steps = 1
+        self._require_sound_rates(0)
+
+    def settings_at(self, step: int) -> list[dict[str, Any]]:
+        """For each parameter group, what to set for the batch that follows `step` finished ones."""
+        if step >= self._steps:
+            self._extend_to(step)
+        width = 2 * len(self._groups)
+        row = self._values[step * width : (step + 1) * width]
+        found = []
+        for place, group in enumerate(self._groups):
+            rate, momentum = row[2 * place : 2 * place + 2]
+            settings: dict[str, Any] = {"lr": rate}
+            # OneCycleLR and CyclicLR leave this key if they cycle the momentum. Else that is the user's.
+            if "max_momentum" in group:
+                if "betas" in group:
+                    settings["betas"] = (momentum, *group["betas"][1:])
+                else:
+                    settings["momentum"] = momentum
+            found.append(settings)
+        return found
+
+    def _read(self) -> Iterator[float]:
+        for group in self._groups:
+            yield float(group["lr"])
+            yield float(group["betas"][0] if "betas" in group else group.get("momentum") or 0)
+
+    def _extend_to(self, step: int) -> None:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler\.step\(\)` before")
+            while self._steps <= step:
+                try:
+                    self._scheduler.step()
+                except Exception as error:
+                    raise Refusal(f"{self._name} fails after step {self._steps}: {error}") from error
+                self._require_sound_rates(self._steps)
+                self._values.extend(self._read())
+                self._steps += 1
+
+    def _require_sound_rates(self, step: int) -> None:
+        for group in self._groups:
+            if not 0 <= group["lr"] < math.inf:
+                raise Refusal(
+                    f"{self._name} gives the rate {group['lr']} after step {step}, but it must be finite, "
+                    "and not below 0."
+                )
 
 
 def _factor(shape: str, step: int, rising: int, steps: int) -> float:

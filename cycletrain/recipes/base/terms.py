@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torchmetrics import Metric
 
+from cycletrain.engine.schedule import SchedulerTable
 from cycletrain.errors import Refusal
 
 
@@ -63,8 +64,8 @@ class Term(nn.Module):
 @dataclass(frozen=True)
 class Optimization:
     make_optimizer: Callable[[Iterable[nn.Parameter]], Optimizer]
-    schedule: Callable[[int], float]
-    """The factor on the learning rate, for the batch that follows this many finished ones."""
+    schedule: Callable[[int], float] | SchedulerTable
+    """A function gives the factor on the learning rate, for the batch after that many finished ones."""
     ema_decay: float | None
 
 

@@ -13,6 +13,7 @@ from cycletrain.distributed.averaging import average_gradients
 from cycletrain.engine import internals
 from cycletrain.engine.gradients import separately
 from cycletrain.engine.meter import GradientMeter
+from cycletrain.engine.schedule import SchedulerTable
 from cycletrain.engine.updater import StepReport, Updater, update_scale, without_autocast
 from cycletrain.errors import Refusal
 from cycletrain.patching import replaced
@@ -182,23 +183,27 @@ _LAST_SET = "scheduled_lr"
 class ScheduledRates:
     """Sets each parameter group's rate to the one that it was made with, times the schedule's factor.
 
+    A `SchedulerTable` gives the rates themselves, and may give momenta too.
+
     A group is left alone for good once a scheduler is attached to it, or its rate has been changed between
     one step and the next.
     """
 
-    def __init__(self, network: str, optimizer: Optimizer, factor: Callable[[int], float]) -> None:
-        self._network, self._optimizer, self._factor = network, optimizer, factor
+    def __init__(
+        self, network: str, optimizer: Optimizer, schedule: Callable[[int], float] | SchedulerTable
+    ) -> None:
+        self._network, self._optimizer, self._schedule = network, optimizer, schedule
         self._peaks: list[float] = []
         self._note_new_groups()
 
     def follow_schedule(self, step: int) -> None:
         """Before the batch that follows `step` finished ones, and before its hooks."""
         self._note_new_groups()
-        for group, peak in zip(self._optimizer.param_groups, self._peaks, strict=True):
+        for group, settings in zip(self._optimizer.param_groups, self._settings_at(step), strict=True):
             last_set = group.get(_LAST_SET, group["lr"])  # An older checkpoint has none.
             # Every scheduler of torch leaves `initial_lr`, though it may not change the rate for a while.
             if last_set == group["lr"] and "initial_lr" not in group:
-                group["lr"] = group[_LAST_SET] = peak * self._factor(step)
+                group.update(settings | {_LAST_SET: settings["lr"]})
             elif last_set is not None:
                 group[_LAST_SET] = None
                 logger.info(
@@ -214,7 +219,16 @@ class ScheduledRates:
                 group[_LAST_SET] = group["lr"]
 
     def scheduled(self, step: int) -> list[float]:
-        return [peak * self._factor(step) for peak in self._peaks]
+        return [settings["lr"] for settings in self._settings_at(step)]
+
+    def _settings_at(self, step: int) -> list[dict[str, Any]]:
+        if isinstance(self._schedule, SchedulerTable):
+            known = self._schedule.settings_at(step)
+            # A group that a hook has added since keeps its ratio to the first.
+            factor = known[0]["lr"] / self._peaks[0] if self._peaks[0] else 1.0
+        else:
+            known, factor = [], self._schedule(step)
+        return known + [{"lr": peak * factor} for peak in self._peaks[len(known) :]]
 
     def _note_new_groups(self) -> None:
         for group in self._optimizer.param_groups[len(self._peaks) :]:

@@ -20,6 +20,7 @@ from cycletrain.recipes.base.recipe import LOGGED_BY_NAME, LOGGED_PER_NETWORK
 from cycletrain.recipes.base.terms import NetworkSetup, Optimization, Term
 from cycletrain.training.build.networks import make_network
 from cycletrain.training.build.plugins import refuse_uncalled_hooks
+from cycletrain.training.build.scheduler import is_scheduler, scheduler_table
 from cycletrain.training.build.start import Start
 
 _FUSED = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
@@ -153,9 +154,13 @@ def _conflicts(start: Start, recipe: Recipe, names: list[str]) -> list[str]:
 
 def _optimization(settings: Settings, name: str, network: nn.Module) -> Optimization:
     optim = settings.optim.get(name) or OptimSettings()
+    factory = _optimizer_factory(optim, f"optim.{name}", network, fuse=settings.fast)
+    node, key = optim.schedule, f"optim.{name}.schedule"
     return Optimization(
-        _optimizer_factory(optim, f"optim.{name}", network, fuse=settings.fast),
-        _schedule(optim.schedule, f"optim.{name}.schedule", settings.steps),
+        factory,
+        scheduler_table(node, key, factory(network.parameters()), settings.steps)
+        if is_scheduler(node, key)
+        else _schedule(node, key, settings.steps),
         settings.average_of(name),
     )
 

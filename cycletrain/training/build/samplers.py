@@ -9,7 +9,7 @@ from cycletrain.config.settings import Settings
 from cycletrain.data.augment import Variant, automatic_zooms, bicubic_variants, hr_variants, supplied_variants
 from cycletrain.data.batches import Batches, Degradation, DegradingSampler, Sampler
 from cycletrain.data.cache import cached_pool
-from cycletrain.data.patches import PatchSampler
+from cycletrain.data.patches import Flip, PatchSampler
 from cycletrain.data.pool import Pool, pool_in_memory
 from cycletrain.data.source import Source
 from cycletrain.images.pixels import Color
@@ -39,26 +39,28 @@ class _Samplers:
 
     def pairs(self, **options: Any) -> Sampler:
         data, scale, sources = self._settings.data, self._settings.scale, self._sources.hr
-        flip = data.lr is None if data.flip == "auto" else data.flip
+        flip = self._flip(auto=data.lr is None)
+        turn = flip is True
         zooms = self._zooms(sources) if data.lr is None else None
 
         def variants(source: Source) -> Iterable[Variant]:
             pairs = [source.pair(scale)]
             return (
-                supplied_variants(pairs, flip)
+                supplied_variants(pairs, turn)
                 if zooms is None
-                else bicubic_variants(pairs, scale, zooms, flip)
+                else bicubic_variants(pairs, scale, zooms, turn)
             )
 
-        return self._crops(self._pool(sources, variants, ("pairs", zooms, flip)), flip, **options)
+        return self._crops(self._pool(sources, variants, ("pairs", zooms, turn)), flip, **options)
 
     def real(self, margin: int) -> list[Sampler]:
         """What a degradation is learned from. Negatives would turn its noise's dependence on light around."""
         if not self._sources.unpaired_lr:
             return [self.pairs(margin=margin, invert=False)]
-        flip = self._settings.data.flip is True
+        flip = self._flip(auto=False)
+        turn = flip is True
         lr = self._pool(
-            self._sources.unpaired_lr, lambda each: [Variant(each.load()[0], None, flip)], ("lr", flip)
+            self._sources.unpaired_lr, lambda each: [Variant(each.load()[0], None, turn)], ("lr", turn)
         )
         # Zoomed HR is sharper than the scenes behind the real LR, and the blur would grow to make up for it.
         hr = self._hr(self._sources.hr, [1], flip)
@@ -71,12 +73,12 @@ class _Samplers:
         sources = self._sources.extra_hr
         if self._sources.unpaired_lr or not sources:
             sources = sources + self._sources.hr
-        flip = self._settings.data.flip is not False
+        flip = self._flip(auto=True)
         return self._crops(self._hr(sources, self._zooms(sources), flip), flip, margin=margin, stream=1)
 
     def degrading(self, degradation: Degradation) -> Sampler:
         settings, sources, margin = self._settings, self._sources.hr, getattr(degradation, "margin", 0)
-        flip = settings.data.flip is not False
+        flip = self._flip(auto=True)
         return DegradingSampler(
             self._crops(self._hr(sources, self._zooms(sources), flip, "rgb"), flip, margin=margin),
             degradation,
@@ -87,13 +89,17 @@ class _Samplers:
             places=torch.tensor(self._places, device=self._device),
         )
 
+    def _flip(self, *, auto: bool) -> Flip:
+        asked = self._settings.data.flip
+        return auto if asked == "auto" else asked
+
     def _hr(
-        self, sources: list[Source], zooms: Sequence[float], flip: bool, color: Color | None = None
+        self, sources: list[Source], zooms: Sequence[float], flip: Flip, color: Color | None = None
     ) -> Pool:
         def variants(source: Source) -> Iterable[Variant]:
-            return hr_variants([source.load()[0]], self._settings.scale, zooms, flip)
+            return hr_variants([source.load()[0]], self._settings.scale, zooms, flip is True)
 
-        return self._pool(sources, variants, ("hr", list(map(float, zooms)), flip), color)
+        return self._pool(sources, variants, ("hr", list(map(float, zooms)), flip is True), color)
 
     def _zooms(self, sources: list[Source]) -> list[float]:
         zooms = self._settings.data.zooms
@@ -113,7 +119,7 @@ class _Samplers:
         key = kind, settings.scale, not settings.data.val_hr, *["corrected"] * bool(corrections)
         return cached_pool(sources, variants, color, key, cache_dir(settings), corrections)
 
-    def _crops(self, pool: Pool, flip: bool, **options: Any) -> PatchSampler:
+    def _crops(self, pool: Pool, flip: Flip, **options: Any) -> PatchSampler:
         settings = self._settings
         return PatchSampler(
             pool,

@@ -22,7 +22,7 @@ _MAY_CHANGE_ON_RESUME = (
     *("data.hr", "data.lr", "data.extra_hr", "data.val_hr", "data.val_lr", "data.val_dataset"),
     *("wandb", "run_dir", "resume", "trust", "metrics", "perceptual", "callbacks", "loggers"),
     *("fast", "compile", "gradients_every", "data.memory_gb", "data.cache_dir", "patience", "max_time"),
-    "data.workers",
+    *("data.workers", "data.val_sets", "keep_every"),
 )
 
 
