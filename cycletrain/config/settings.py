@@ -251,6 +251,7 @@ class Settings(_Section):
     run_dir: Location
     resume: Location | None
     init_from: Location | None
+    partial_weights: bool = False
     trust: bool
     wandb: WandbSettings
     _references: dict[Place, str] = PrivateAttr(default_factory=dict)

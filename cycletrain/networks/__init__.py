@@ -4,7 +4,7 @@ from cycletrain.networks.blur import BlurDegenerator
 from cycletrain.networks.compact import Compact
 from cycletrain.networks.compressed import CameraNoise
 from cycletrain.networks.conv import ConvDegenerator
-from cycletrain.networks.critics import DetailCritic, PatchCritic, TextureCritic, UNetCritic
+from cycletrain.networks.critics import DetailCritic, PatchCritic, TextureCritic, UNetCritic, VGGCritic
 from cycletrain.networks.edsr import EDSR
 from cycletrain.networks.lens import LensDegenerator
 from cycletrain.networks.linear import LinearDegenerator
@@ -27,4 +27,5 @@ __all__ = [
     "Spandrel",
     "TextureCritic",
     "UNetCritic",
+    "VGGCritic",
 ]

@@ -1,12 +1,16 @@
 """Critics: each maps N x C x H x W images to a map of scores, higher where they look real."""
 
+from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.parametrizations import spectral_norm
 
-from cycletrain.errors import require_counts
+from cycletrain.errors import Refusal, require_counts
+from cycletrain.networks.layers import require_switches
+from cycletrain.networks.spectral import SpectralConv
 
 _SLOPE = 0.2
 # Contrast below half a grey level is not stretched any further.
@@ -28,12 +32,31 @@ class PatchCritic(nn.Module):
 
 
 class UNetCritic(nn.Module):
-    """A U-Net with spectral norm, as in Real-ESRGAN (Wang et al. 2021). It scores every pixel."""
+    """A U-Net with spectral norm, as in Real-ESRGAN (Wang et al. 2021). It scores every pixel.
 
-    def __init__(self, channels: int, width: int = 64, depth: int = 3) -> None:
+    `original` makes it exactly theirs, with their parameter names: the input is not centred, the first layer
+    has no spectral norm, and the others have no bias. `skips` adds each level's features on the way back up.
+    """
+
+    def __init__(
+        self, channels: int, width: int = 64, depth: int = 3, original: bool = False, skips: bool = True
+    ) -> None:
         super().__init__()
         require_counts(channels=channels, width=width, depth=depth)
+        require_switches(original=original, skips=skips)
+        self.depth, self.original, self.skips = depth, original, skips
         steps = list(pairwise(width * 2**level for level in range(depth + 1)))
+        if original:
+            convs = (
+                nn.Conv2d(channels, width, 3, padding=1),
+                *(SpectralConv(narrow, wide, 4, stride=2) for narrow, wide in steps),
+                *(SpectralConv(wide, narrow, 3) for narrow, wide in reversed(steps)),
+                *(SpectralConv(width, width, 3) for _ in range(2)),
+                nn.Conv2d(width, 1, 3, padding=1),
+            )
+            for number, conv in enumerate(convs):
+                self.add_module(f"conv{number}", conv)
+            return
         self.first = _layer(channels, width, 3)
         self.down = nn.ModuleList(_layer(narrow, wide, 4, stride=2) for narrow, wide in steps)
         self.up = nn.ModuleList(_layer(wide, narrow, 3) for narrow, wide in reversed(steps))
@@ -41,13 +64,57 @@ class UNetCritic(nn.Module):
         self.score = nn.Conv2d(width, 1, 3, padding=1)
 
     def forward(self, images: Tensor) -> Tensor:
-        skips = [self.first(_centred(images))]
-        for down in self.down:
-            skips.append(down(skips[-1]))
-        features = skips.pop()
-        for up, skip in zip(self.up, reversed(skips), strict=True):
-            features = skip + up(F.interpolate(features, skip.shape[-2:], mode="bilinear"))
-        return self.score(self.last(features))
+        *layers, score = self._layers()
+        levels = [layers[0](images if self.original else _centred(images))]
+        for down in layers[1 : 1 + self.depth]:
+            levels.append(down(levels[-1]))
+        features = levels.pop()
+        for up, level in zip(layers[1 + self.depth : -2], reversed(levels), strict=True):
+            features = up(F.interpolate(features, level.shape[-2:], mode="bilinear"))
+            features = level + features if self.skips else features
+        return score(layers[-1](layers[-2](features)))
+
+    def _layers(self) -> list[Callable[[Tensor], Tensor]]:
+        """List the layers in order, all but the last with their activation."""
+        if not self.original:
+            return [self.first, *self.down, *self.up, *self.last, self.score]
+        *hidden, score = self.children()
+        return [*(partial(_activated, conv) for conv in hidden), score]
+
+
+class VGGCritic(nn.Module):
+    """The critic of SRGAN and ESRGAN, with BasicSR's parameter names. It gives one score for each image.
+
+    It halves the image `depth` times, which for their patches leaves 4 x 4: 5 for 128 pixels, and 6 for 256.
+    Any other size is pooled to that.
+    """
+
+    def __init__(self, channels: int, width: int = 64, depth: int = 5) -> None:
+        super().__init__()
+        require_counts(channels=channels, width=width, depth=depth)
+        widths = [channels, *(width * 2 ** min(level, 3) for level in range(depth))]
+        for level, (narrow, wide) in enumerate(pairwise(widths)):
+            self.add_module(f"conv{level}_0", nn.Conv2d(narrow, wide, 3, 1, 1, bias=level == 0))
+            self.add_module(f"bn{level}_0", nn.BatchNorm2d(wide) if level else nn.Identity())
+            self.add_module(f"conv{level}_1", nn.Conv2d(wide, wide, 4, 2, 1, bias=False))
+            self.add_module(f"bn{level}_1", nn.BatchNorm2d(wide))
+        self.linear1 = nn.Linear(widths[-1] * 4 * 4, 100)
+        self.linear2 = nn.Linear(100, 1)
+        self.depth = depth
+
+    def forward(self, images: Tensor) -> Tensor:
+        if min(images.shape[-2:]) < 2**self.depth:
+            raise Refusal(
+                f"VGGCritic of depth {self.depth} needs images of {2**self.depth} pixels or more. "
+                "Raise patch_size, or lower its depth."
+            )
+        *layers, hidden, score = self.children()
+        features = images
+        for conv, norm in zip(layers[::2], layers[1::2], strict=True):
+            features = _activated(norm, conv(features))
+        if features.shape[-2:] != (4, 4):
+            features = F.adaptive_avg_pool2d(features, 4)
+        return score(_activated(hidden, features.flatten(1)))
 
 
 class TextureCritic(nn.Module):
@@ -94,6 +161,10 @@ class DetailCritic(nn.Module):
 def _layer(inputs: int, outputs: int, size: int, stride: int = 1, *, padded: bool = True) -> nn.Module:
     conv = nn.Conv2d(inputs, outputs, size, stride, padding=(size - 1) // 2 if padded else 0)
     return nn.Sequential(spectral_norm(conv), nn.LeakyReLU(_SLOPE))
+
+
+def _activated(layer: nn.Module, features: Tensor) -> Tensor:
+    return F.leaky_relu(layer(features), _SLOPE)
 
 
 def _centred(images: Tensor) -> Tensor:

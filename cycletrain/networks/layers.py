@@ -1,6 +1,8 @@
 """Pieces that several network families share."""
 
-from torch import nn
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from cycletrain.errors import Refusal
 from cycletrain.scales import SCALES_IN_WORDS
@@ -14,6 +16,19 @@ def conv3x3(inputs: int, outputs: int, gain: float | None = None) -> nn.Conv2d:
         nn.init.normal_(layer.weight, std=gain * (2 / (9 * inputs)) ** 0.5)
         nn.init.zeros_(layer.bias)
     return layer
+
+
+def padded(images: Tensor, right: int, bottom: int) -> Tensor:
+    """Pad as spandrel does: mirrored as far as the image allows, then repeated."""
+    across, down = torch.sym_min(right, images.shape[-1] - 1), torch.sym_min(bottom, images.shape[-2] - 1)
+    mirrored = F.pad(images, (0, across, 0, down), "reflect")
+    return F.pad(mirrored, (0, right - across, 0, bottom - down), "replicate")
+
+
+def require_switches(**values: object) -> None:
+    for name, value in values.items():
+        if not isinstance(value, bool):
+            raise Refusal(f"{name} is {value!r}, but must be true or false.")
 
 
 def upscaling_stages(scale: int) -> list[int]:

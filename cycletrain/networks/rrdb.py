@@ -6,20 +6,33 @@ from torch import Tensor, nn
 
 from cycletrain.errors import require_counts
 from cycletrain.images.pixels import standard_layout
-from cycletrain.networks.layers import conv3x3, upscaling_stages
+from cycletrain.networks.layers import conv3x3, padded, require_switches, upscaling_stages
 
 _SLOPE = 0.2
 _RESIDUAL_SCALE = 0.2
 
 
 class RRDB(nn.Module):
-    """`depth` residual-in-residual dense blocks, whose inner layers each add `growth` channels."""
+    """`depth` residual-in-residual dense blocks, whose inner layers each add `growth` channels.
 
-    def __init__(self, channels: int, scale: int, width: int = 64, depth: int = 23, growth: int = 32) -> None:
+    With `unshuffle`, scales 1 and 2 fold pixels into channels and then enlarge by 4, as Real-ESRGAN's do.
+    """
+
+    def __init__(
+        self,
+        channels: int,
+        scale: int,
+        width: int = 64,
+        depth: int = 23,
+        growth: int = 32,
+        unshuffle: bool = False,
+    ) -> None:
         super().__init__()
         require_counts(channels=channels, width=width, depth=depth, growth=growth)
-        self.stages, self.growth = upscaling_stages(scale), growth
-        self.conv_first = conv3x3(channels, width)
+        require_switches(unshuffle=unshuffle)
+        self.scale, self.fold = scale, 4 // scale if unshuffle and scale in (1, 2) else 1
+        self.stages, self.growth = upscaling_stages(scale * self.fold), growth
+        self.conv_first = conv3x3(channels * self.fold**2, width)
         self.body = nn.Sequential(*(_TripleBlock(width, growth) for _ in range(depth)))
         self.conv_body = conv3x3(width, width)
         for number in range(1, len(self.stages) + 1):
@@ -28,12 +41,20 @@ class RRDB(nn.Module):
         self.conv_last = conv3x3(width, channels)
 
     def forward(self, lr: Tensor) -> Tensor:
+        if self.fold == 1:
+            return standard_layout(self._enlarge(lr))
+        height, width = lr.shape[-2:]
+        # To a multiple of 4 at either scale, which gives the same border as spandrel.
+        folded = F.pixel_unshuffle(padded(lr, -width % 4, -height % 4), self.fold)
+        return standard_layout(self._enlarge(folded)[..., : height * self.scale, : width * self.scale])
+
+    def _enlarge(self, lr: Tensor) -> Tensor:
         features = self.conv_first(lr)
         features = features + self.conv_body(self.body(features))
         for number, factor in enumerate(self.stages, start=1):
             conv = self.get_submodule(f"conv_up{number}")
             features = F.leaky_relu(conv(F.interpolate(features, scale_factor=factor)), _SLOPE)
-        return standard_layout(self.conv_last(F.leaky_relu(self.conv_hr(features), _SLOPE)).to(lr.dtype))
+        return self.conv_last(F.leaky_relu(self.conv_hr(features), _SLOPE)).to(lr.dtype)
 
 
 class _TripleBlock(nn.Module):

@@ -8,15 +8,15 @@ from types import ModuleType
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cycletrain.errors import Refusal, nearest
+from cycletrain.networks.layers import padded
 from cycletrain.patching import replaced
 
 # What its architectures call these two.
-_SCALE_NAMES = ("upscale", "scale", "upscaling_factor", "upscale_factor", "up_scale")
-_CHANNEL_NAMES = (
+SCALE_NAMES = ("upscale", "scale", "upscaling_factor", "upscale_factor", "up_scale")
+CHANNEL_NAMES = (
     *("num_in_ch", "num_out_ch", "in_chans", "in_nc", "out_nc", "in_ch", "out_ch", "n_colors"),
     *("in_channels", "out_channels", "inp_channels", "num_in", "num_out"),
 )
@@ -38,11 +38,10 @@ class Spandrel(nn.Module):
             raise Refusal(
                 f"spandrel has no {architecture!r}. The nearest is {nearest(str(architecture), classes)}."
             )
-        known = dict.fromkeys(_SCALE_NAMES, scale) | dict.fromkeys(_CHANNEL_NAMES, channels)
+        known = dict.fromkeys(SCALE_NAMES, scale) | dict.fromkeys(CHANNEL_NAMES, channels)
         taken = inspect.signature(classes[architecture].__init__).parameters
-        self.model = classes[architecture](
-            **{k: v for k, v in known.items() if k in taken} | dict(arguments or {})
-        )
+        given = {name: value for name, value in known.items() if name in taken} | dict(arguments or {})
+        self.model = classes[architecture](**_working_defaults(architecture, taken, given, scale) | given)
         # Only the descriptor that spandrel makes from weights knows how the network is to be called.
         descriptor = import_spandrel().MAIN_REGISTRY.load(dict(self.model.state_dict()))
         self._sizes, self._call = descriptor.size_requirements, descriptor._call_fn
@@ -53,10 +52,10 @@ class Spandrel(nn.Module):
         height, width = lr.shape[-2:]
         right, bottom = self._sizes.get_padding(width, height)
         # Always a copy: RCAN multiplies its input in place, and in a cycle that input is also a target.
-        padded = _padded(lr, right, bottom) if right or bottom else lr.clone()
+        images = padded(lr, right, bottom) if right or bottom else lr.clone()
         with nullcontext() if self.training else self._fusing_in_place():
-            output = self._call(self.model, padded)
-        scale = output.shape[-1] // padded.shape[-1]
+            output = self._call(self.model, images)
+        scale = output.shape[-1] // images.shape[-1]
         return output[..., : height * scale, : width * scale]
 
     @contextmanager
@@ -96,12 +95,22 @@ def architectures() -> dict[str, Any]:
     }
 
 
-def _padded(lr: Tensor, right: int, bottom: int) -> Tensor:
-    """As spandrel pads: mirrored as far as the image allows, then repeated."""
-    across, down = min(right, lr.shape[-1] - 1), min(bottom, lr.shape[-2] - 1)
-    return F.pad(
-        F.pad(lr, (0, across, 0, down), "reflect"), (0, right - across, 0, bottom - down), "replicate"
-    )
+def _working_defaults(
+    architecture: str, taken: Mapping[str, inspect.Parameter], given: Mapping[str, Any], scale: int
+) -> dict[str, Any]:
+    """Return arguments in place of those defaults with which the class could not run at all."""
+    if (
+        "upsampler" in taken
+        and given.get("upsampler") is None
+        and taken["upsampler"].default == ""
+        and scale > 1
+    ):
+        # SwinIR and its kin default to denoisers, with windows of 7 that spandrel takes for JPEG models'.
+        odd = "window_size" in taken and taken["window_size"].default == 7
+        return {"upsampler": "pixelshuffle"} | ({"window_size": 8} if odd else {})
+    if architecture == "HAT" and "overlap_ratio" not in given:
+        return {"window_size": 16}  # Its own 7 cannot overlap by a half.
+    return {}
 
 
 def _strip_prefix(_: nn.Module, state: dict[str, Tensor], prefix: str, __: object) -> None:
