@@ -8,7 +8,7 @@ from tests.support import ROOT
 LAYERS = [
     {"cli"},
     {"training"},
-    {"inference", "reports"},
+    {"inference", "reports", "convert"},
     {"runs"},
     {"config"},
     {"recipes", "networks"},

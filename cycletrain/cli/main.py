@@ -11,6 +11,7 @@ from cycletrain.cli import (
     bugs,
     calibrate,
     compare,
+    convert,
     doctor,
     downscale,
     evaluate,
@@ -25,6 +26,7 @@ from cycletrain.training.startup import show_messages
 
 _COMMANDS = {
     "train": train,
+    "convert": convert,
     "evaluate": evaluate,
     "inspect": inspect,
     "calibrate": calibrate,

@@ -10,12 +10,14 @@ from cycletrain.recipes.adversarial import Adversarial
 from cycletrain.recipes.cycle import Cycle
 from cycletrain.recipes.cyclegan import CycleGAN
 from cycletrain.recipes.dual import Dual
+from cycletrain.recipes.esrgan import ESRGAN
 from cycletrain.recipes.few_pairs import FewPairs
 from cycletrain.recipes.supervised import Supervised
 from cycletrain.recipes.texture import Texture
 from cycletrain.recipes.unpaired import Unpaired
 
 __all__ = [
+    "ESRGAN",
     "Adversarial",
     "Cycle",
     "CycleGAN",

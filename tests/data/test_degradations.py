@@ -19,6 +19,7 @@ from cycletrain.data.draws import Draws
 from cycletrain.engine.fast.capture import CudaGraphs
 from cycletrain.errors import Refusal
 from cycletrain.images.resize import bicubic_down
+from cycletrain.images.unsharp import unsharp_mask
 from tests.support import ROOT, photo
 
 PRESETS = ["classic", "realesrgan"]
@@ -123,6 +124,28 @@ def test_each_sample_is_resized_as_torch_would(mode, antialias, zoom):
         # torch does not mirror at the edges.
         edge = math.ceil(2 * max(1, new.shape[3] / old.shape[3]))
         assert_close(F.pad(new, [-edge] * 4), F.pad(expected, [-edge] * 4), atol=1e-4)
+
+
+@pytest.mark.parametrize("zoom", [0.25, 0.4, 1, 1.5])
+def test_nearest_and_lanczos_are_pillows(zoom):
+    hr = torch.rand(1, 3, 40, 40)
+    for mode, edge in (("nearest", 0), ("lanczos", 5 if zoom > 1 else 3)):
+        (new,) = each(run(Resample(zoom=zoom, modes=mode), hr))
+        side = new.shape[2]
+        if mode == "nearest":  # Where a centre lies between two pixels, only whole numbers can tell.
+            taken = (2 * np.arange(side) + 1) * 40 // (2 * side)
+            assert torch.equal(new, hr[:, :, taken][..., taken])
+        if mode == "lanczos" or zoom != 1.5:
+            resized = Image.fromarray(hr[0, 0].numpy()).resize((side, side), getattr(Image, mode.upper()))
+            expected = torch.from_numpy(np.array(resized))
+            assert_close(F.pad(new[0, 0], [-edge] * 4), F.pad(expected, [-edge] * 4))
+
+
+def test_a_pipeline_can_start_from_the_sharpened_image():
+    hr = crops(2)
+    sharpened = Pipeline(2, {}, sharpen=True)(hr, draws(2))
+    assert torch.equal(sharpened, Pipeline(2, {})(unsharp_mask(hr), draws(2)))
+    assert not torch.equal(sharpened, Pipeline(2, {})(hr, draws(2)))
 
 
 @given(st.floats(0.05, 2))

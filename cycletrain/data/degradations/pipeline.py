@@ -12,6 +12,7 @@ from cycletrain.data.degradations.stage import Stage
 from cycletrain.data.draws import Draws
 from cycletrain.errors import Refusal, require_counts
 from cycletrain.images.pixels import round_to_8_bits, standard_layout
+from cycletrain.images.unsharp import unsharp_mask
 
 # The margin, in standard deviations of the whole blur. A Gaussian has 0.6% of its weight beyond that.
 _DEVIATIONS = 2.5
@@ -20,15 +21,19 @@ _DEVIATIONS = 2.5
 class Pipeline(nn.Module):
     """Runs `stages` in order, leaving out those that are None, and ends with bicubic if not yet at LR size.
 
+    With `sharpen`, the stages start from the unsharp-masked HR, as Real-ESRGAN's do.
+
     `margin` is the context, in LR pixels on each side, that keeps the edges' effects out of a patch. It is a
     practical bound, for the widest blurs at typical zooms: the worst case would cost several times as much.
     """
 
-    def __init__(self, scale: int, stages: Mapping[str, Stage | None]) -> None:
+    def __init__(self, scale: int, stages: Mapping[str, Stage | None], sharpen: bool = False) -> None:
         super().__init__()
+        if not isinstance(sharpen, bool):
+            raise Refusal(f"sharpen is {sharpen!r}, but must be true or false.")
         require_counts(scale=scale)
         _check(stages)
-        self.scale = scale
+        self.scale, self.sharpen = scale, sharpen
         self._stages = [(name, stage) for name, stage in stages.items() if stage and stage.probability]
         resamples = [stage for _, stage in self._stages if isinstance(stage, Resample)]
         if not (resamples and resamples[-1].ends_at_lr):
@@ -50,7 +55,7 @@ class Pipeline(nn.Module):
                 f"but must be N x 3 x H x W with sides that are multiples of {self.scale}."
             )
         with torch.autocast(hr.device.type, enabled=False):
-            canvas = Canvas.of(hr.float(), self.scale)
+            canvas = Canvas.of(unsharp_mask(hr.float()) if self.sharpen else hr.float(), self.scale)
             chosen: dict[str, Tensor] = {}
             for name, stage in self._stages:
                 own = draws.within(name)

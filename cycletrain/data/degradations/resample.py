@@ -12,7 +12,7 @@ from cycletrain.data.degradations.stage import Stage
 from cycletrain.data.draws import Draws
 from cycletrain.errors import Refusal
 
-MODES = ("area", "bilinear", "bicubic")
+MODES = ("area", "bilinear", "bicubic", "nearest", "lanczos")
 DIRECTIONS = ("down", "keep", "up")
 
 
@@ -20,7 +20,8 @@ class Resample(Stage):
     """Resizes to `zoom` times the size `of` the "lr" or the "hr" image, whatever size it arrives at.
 
     `directions` weighs zooms below 1, of exactly 1 and above 1; without it the range is drawn from evenly.
-    Bicubic is MATLAB's with `antialias`, and torch's and OpenCV's without.
+    Bicubic is MATLAB's with `antialias`, and torch's and OpenCV's without. Lanczos has three
+    lobes. Nearest is torch's `nearest-exact`, and is never antialiased.
     """
 
     def __init__(
@@ -84,6 +85,7 @@ class Resample(Stage):
         # Shrinking stretches the kernel, which is what antialiases.
         stretch, widest = (ratio.clamp(min=1), most) if self.antialias else (1, 1)
         reaches = {"area": (most + 1) / 2, "bilinear": widest, "bicubic": 2 * widest}
+        reaches |= {"nearest": 1, "lanczos": 3 * widest}
         reach = math.ceil(max(reaches[name] for name in self.modes))
         taps = centres.floor() + torch.arange(1 - reach, reach + 1, device=old.device)
         distance = (taps - centres).abs()
@@ -96,6 +98,13 @@ class Resample(Stage):
             kernels["bilinear"] = (1 - distance / stretch).clamp(min=0)
         if "bicubic" in self.modes:
             kernels["bicubic"] = _keys_cubic(distance / stretch, -0.5 if self.antialias else -0.75)
+        if "nearest" in self.modes:
+            # In whole numbers, because a centre often lies just between two pixels.
+            places = 2 * torch.arange(shape[0], device=old.device)[:, None] + 1
+            kernels["nearest"] = (taps == places * old // (2 * new)).double()
+        if "lanczos" in self.modes:
+            lobes = distance / stretch
+            kernels["lanczos"] = lobes.sinc() * (lobes / 3).sinc() * (lobes < 3)
         weights = choose(self.modes, mode, kernels)
         weights = (weights / weights.sum(2, keepdim=True)).float()
         return weights.new_zeros(len(old), *shape).scatter_add(2, mirror(taps.long(), old), weights)

@@ -21,7 +21,7 @@ def critic_loss(recipe: Recipe, fake: Tensor, real: Tensor) -> Tensor:
 
 
 def critic_loss_of_scores(recipe: Recipe, scores: tuple[Tensor, Tensor], **slopes: tuple[Tensor]) -> Tensor:
-    _log_scores(recipe, *scores)
+    log_scores(recipe, *scores)
     return recipe.total("critic", scores=scores, **slopes)
 
 
@@ -50,7 +50,8 @@ def _slope(recipe: Recipe, images: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def _log_scores(recipe: Recipe, fake: Tensor, real: Tensor) -> None:
+def log_scores(recipe: Recipe, fake: Tensor, real: Tensor) -> None:
+    """Log how well the critic's scores tell the two sides apart."""
     fake, real = fake.float(), real.float()
     # Judged at the midpoint, because some objectives leave the scores' offset free.
     middle = (fake.mean() + real.mean()) / 2

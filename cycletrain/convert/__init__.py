@@ -1,0 +1,1 @@
+"""Turns an option file of BasicSR, Real-ESRGAN or traiNNer-redux into an experiment."""
