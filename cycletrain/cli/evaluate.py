@@ -1,4 +1,4 @@
-"""Score a model on a folder of HR images: PSNR and SSIM on luma, as papers do, and perceptual scores."""
+"""Score a model on a folder of HR images: PSNR and SSIM on luma and in RGB, and perceptual scores."""
 
 import argparse
 import json
@@ -8,7 +8,7 @@ from cycletrain.cli.arguments import add_blend, add_model
 from cycletrain.config.monitor import ON_VGG, PERCEPTUAL
 from cycletrain.errors import Refusal, nearest
 
-_METRICS = ("psnr", "ssim", *PERCEPTUAL)
+_METRICS = ("psnr", "ssim", "rgb_psnr", "rgb_ssim", *PERCEPTUAL)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,14 +35,17 @@ def run(arguments: argparse.Namespace) -> None:
     perceptual = PerceptualScores(asked, weights, "--perceptual-weights")
     scores = evaluate(opened, arguments.hr_dir, arguments.lr, perceptual)
     mean = means(scores)
+    for name in set(asked) - mean.keys():
+        raise Refusal(f"--metrics has {name}, but {arguments.model} is a luma model, which makes no colour.")
     if arguments.json:
         images = {name: json_numbers(each) for name, each in scores.items()}
         print(json.dumps({**json_numbers(mean), "images": images}, indent=2))
         return
-    width, others = max(map(len, [*scores, "image"])), list(mean)[1:]
-    print(f"{'image':<{width}}  {'PSNR':>7}", *(f"{key.upper():>7}" for key in others), sep="  ")
+    width = max(map(len, [*scores, "image"]))
+    print(f"{'image':<{width}}", *(f"{key.upper():>7}" for key in mean), sep="  ")
     for name, each in [*scores.items(), ("mean", mean)]:
-        print(f"{name:<{width}}  {each['psnr']:7.3f}", *(f"{each[key]:7.4f}" for key in others), sep="  ")
+        cells = (f"{each[key]:{max(len(key), 7)}.{3 if key.endswith('psnr') else 4}f}" for key in mean)
+        print(f"{name:<{width}}", *cells, sep="  ")
 
 
 def _metrics(arguments: argparse.Namespace) -> list[str]:

@@ -58,7 +58,7 @@ class FileConfigSource(file_config_source.FileConfigSource):
     """Which of `scale` and `color` the user's own files have set, even to the default. A model that a run
     starts from supplies only those that nobody has set."""
     schedules: ClassVar[set[Argument]] = set()
-    """The arguments that the files read so far give to schedules."""
+    """The arguments that the user's own files give to schedules."""
     folders: ClassVar[list[Path]] = []
     """The folders on the search path."""
     experiment_headers: ClassVar[list[bool]] = []
@@ -91,9 +91,8 @@ class FileConfigSource(file_config_source.FileConfigSource):
                 config = _open_stored(config, path, trust=self.trust)
             if "losses" in config:
                 displace_rivals(config)
-            given = schedule_arguments(cast(Config, OmegaConf.to_container(config)))
-            # Where a file of ours names no `_target_`, it means our own schedule.
-            self.schedules.update(found for found in given if found[0] or Path(self.path) != CONF_DIR)
+            if Path(self.path) != CONF_DIR:
+                self.schedules.update(schedule_arguments(cast(Config, OmegaConf.to_container(config))))
             is_global = header[1] == "_global_" if header else path.parent == Path(self.path)
             if is_global and Path(self.path) != CONF_DIR:
                 self.stated.update(key for key in ("scale", "color") if key in config)

@@ -54,6 +54,12 @@ def in_set(name: str, set_name: str) -> str:
     return f"val/{set_name}/{name.removeprefix('val/')}"
 
 
+def baseline_of(name: str) -> str:
+    """Return the name of bicubic's score of the same kind, on the same images."""
+    images, _, score = name.rpartition("/")
+    return f"{images}/bicubic_{score}"
+
+
 def directions(sets: Iterable[str]) -> dict[str, Direction]:
     """Return which way is better for each of our scores, in a run with these `data.val_sets`."""
     of_a_set = {name: way for name, way in DIRECTIONS.items() if not re.match("val/(linear_|.*/)", name)}

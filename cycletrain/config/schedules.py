@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig, OmegaConf, open_dict
 
+from cycletrain.config.defaults import default_config
 from cycletrain.config.keys import Config, leaves
 
 Argument = tuple[str | None, str]
@@ -33,6 +34,7 @@ def drop_replaced_arguments(config: DictConfig, in_files: set[Argument], overrid
 
     One that the user wrote for this schedule stays, to take effect or be refused.
     """
+    in_files = {*in_files, *schedule_arguments(default_config())}
     parsed = OverridesParser.create().parse_overrides([word for word in overrides if "schedule" in word])
     typed = leaves({override.key_or_group: override.value() for override in parsed})
     plain = OmegaConf.to_container(config, resolve=False)

@@ -326,6 +326,10 @@ class Settings(_Section):
             for term in self.losses["generator"].values()
         )
 
+    def keeps(self, step: int) -> bool:
+        """Whether the weights after this step go into `snapshots/`."""
+        return self.keep_every is not None and step % self.keep_every == 0
+
     def network(self, name: str) -> Config | None:
         return getattr(self, name) if name in OWN_KEYS else self.networks.get(name)
 

@@ -70,6 +70,7 @@ class SchedulerTable:
         self._scheduler = attach()
         self._values = array("d", self._read())
         self._steps = 1
+        self._fixed = self._other_settings()
         self._require_sound_rates(0)
 
     def settings_at(self, step: int) -> list[dict[str, Any]]:
@@ -107,6 +108,17 @@ class SchedulerTable:
                 self._require_sound_rates(self._steps)
                 self._values.extend(self._read())
                 self._steps += 1
+        for (place, key), value in self._other_settings().items():
+            if self._fixed.get((place, key), value) != value:
+                raise Refusal(f"{self._name} changes {key}, but a schedule may change only the rate.")
+
+    def _other_settings(self) -> dict[tuple[int, str], object]:
+        return {
+            (place, key): value
+            for place, group in enumerate(self._groups)
+            for key, value in group.items()
+            if key not in ("params", "lr") and not (key in ("betas", "momentum") and "max_momentum" in group)
+        }
 
     def _require_sound_rates(self, step: int) -> None:
         for group in self._groups:

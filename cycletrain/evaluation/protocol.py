@@ -1,6 +1,6 @@
-"""PSNR and SSIM on luma, of 8-bit outputs, without the border. `docs/reference.md` has the rules."""
+"""PSNR and SSIM on luma and in RGB, of 8-bit outputs, without the border, as `docs/reference.md` has it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from statistics import fmean
 from typing import NamedTuple
@@ -48,15 +48,39 @@ def at_8_bits(pair: ImagePair, scale: int, *, bicubic: bool) -> ImagePair:
 
 def score(output: Tensor, truth: Pixels, border: int) -> Score:
     """Score a 1 x C x H x W output. One channel is taken to be luma already."""
+
+    def on_luma(part: Tensor, pixels: Pixels) -> tuple[Tensor, Tensor]:
+        part = round_to_8_bits(part)
+        return part if part.shape[1] == 1 else luma(part), to_tensor(pixels, "luma", torch.float64)
+
+    return _in_bands(output, truth, border, on_luma)
+
+
+def rgb_scores(output: Tensor, truth: Pixels, border: int) -> dict[str, float]:
+    """Return `rgb_psnr` and `rgb_ssim`, which see the colour errors that luma hides. A luma output has none.
+
+    PSNR is of the three channels' squared errors together, and SSIM is the mean of theirs.
+    """
+
+    def in_rgb(part: Tensor, pixels: Pixels) -> tuple[Tensor, Tensor]:
+        return round_to_8_bits(part).float(), to_tensor(pixels, "rgb")  # In fp32, for speed.
+
+    found = _in_bands(output, truth, border, in_rgb)._asdict() if output.shape[1] == 3 else {}
+    return {f"rgb_{name}": value for name, value in found.items()}
+
+
+def _in_bands(
+    output: Tensor, truth: Pixels, border: int, convert: Callable[[Tensor, Pixels], tuple[Tensor, Tensor]]
+) -> Score:
     (height, width), overlap = truth.shape[:2], SSIM_WINDOW - 1
     columns, bottom = slice(border, width - border), height - border
     squares, values, weights = torch.zeros((), dtype=torch.float64), [], []
     for top in range(border, max(bottom - overlap, border + 1), _BAND):
         rows = slice(top, min(top + _BAND + overlap, bottom))
-        a = round_to_8_bits(output[..., rows, columns].cpu())
-        a, b = a if a.shape[1] == 1 else luma(a), to_tensor(truth[rows, columns], "luma", torch.float64)
-        squares += (a - b)[..., 0 if top == border else overlap :, :].square().sum()
-        values.append(ssim(a, b).item())
+        a, b = convert(output[..., rows, columns].cpu(), truth[rows, columns])
+        squares += (a - b)[..., 0 if top == border else overlap :, :].square().sum() / a.shape[1]
+        # One channel at a time stays in the processor's cache.
+        values.append(fmean(ssim(*pair).item() for pair in zip(a.split(1, 1), b.split(1, 1), strict=True)))
         weights.append(a.shape[-2] - overlap)
     psnr = -10 * (squares / ((bottom - border) * (width - 2 * border))).log10()
     return Score(psnr.clamp(max=MAX_PSNR).item(), fmean(values, weights))

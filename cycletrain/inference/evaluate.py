@@ -8,17 +8,18 @@ from cycletrain.data import checks
 from cycletrain.data.folders import find_images, unused_lr
 from cycletrain.data.survey import survey
 from cycletrain.errors import Refusal, refuse_all
+from cycletrain.evaluation.blank import WithoutBlanks
 from cycletrain.evaluation.outputs import bicubic_output, upscale
 from cycletrain.evaluation.pairs import Pairs
 from cycletrain.evaluation.perceptual import PerceptualScores
-from cycletrain.evaluation.protocol import at_8_bits, score, size_problems
+from cycletrain.evaluation.protocol import at_8_bits, rgb_scores, score, size_problems
 from cycletrain.inference.opening import OpenedModel
 
 
 def evaluate(
     opened: OpenedModel, hr_dir: Path, lr_dir: Path | None, perceptual: PerceptualScores | None = None
 ) -> dict[str, dict[str, float]]:
-    """Each image's scores, by name."""
+    """Each image's scores, by name. Blank images are left out."""
     perceptual = perceptual or PerceptualScores()
     generator, scale = opened.network("generator") if opened.saved else None, opened.scale
     if scale == 1 and lr_dir is None:
@@ -34,12 +35,16 @@ def evaluate(
     checks.warn(checks.doubts([sources], facts))
     pairs = Pairs(sources, lambda each, _: at_8_bits(each.pair(scale), scale, bicubic=lr_dir is None))
     scores = {}
-    for pair in pairs.with_progress("Scoring"):
+    for pair in WithoutBlanks(pairs, scale).with_progress("Scoring"):
         if generator is None:
             output = bicubic_output(pair.lr, scale)
         else:
             output = upscale(generator, pair, opened.saved["generator"].color)
-        scores[pair.name] = score(output, pair.hr, scale)._asdict() | perceptual(output, pair)
+        scores[pair.name] = (
+            score(output, pair.hr, scale)._asdict()
+            | rgb_scores(output, pair.hr, scale)
+            | perceptual(output, pair)
+        )
     return scores
 
 

@@ -75,6 +75,8 @@ def _initial(generator: SavedNetwork) -> Path:
     folder = generator.path.resolve().parent
     if folder == RunFolder(folder.parent).best.path:
         folder = folder.parent
+    elif folder.parent == RunFolder(folder.parent.parent).snapshots:
+        folder = folder.parent.parent
     path = RunFolder(folder).initial.weights("generator")
     if not path.exists():
         raise Refusal(

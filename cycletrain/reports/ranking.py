@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from statistics import fmean, stdev
 from typing import NamedTuple
 
-from cycletrain.config.monitor import DEFAULT_MONITOR, DIRECTIONS, Direction, Monitor
+from cycletrain.config.monitor import DEFAULT_MONITOR, Direction, Monitor, directions
 from cycletrain.errors import Refusal, nearest
 from cycletrain.reports.differences import settings_of
 from cycletrain.reports.history import Curve
@@ -51,14 +51,14 @@ def rank(runs: list[Run], by: Monitor) -> list[Group]:
     groups: list[Group] = []
     for run in runs:
         if group := next(
-            (each for each in groups if all(_are_repeats(run, other) for other in each.runs)), None
+            (each for each in groups if all(_are_repeats(run, other, by.name) for other in each.runs)), None
         ):
             group.runs.append(run)
         else:
             groups.append(Group([run]))
     groups.sort(key=lambda group: by.loss(group.spread(by.name).mean))
     scored = [group for group in groups if group.spread(by.name).mean is not None]
-    sets = like_with_like(scored, lambda group: group.runs[0].yardstick)
+    sets = like_with_like(scored, lambda group: group.runs[0].yardstick(by.name))
     return [
         Group(group.runs, number, place if len(alike) > 1 or len(sets) == 1 else None)
         for number, alike in enumerate(sets, 1)
@@ -83,13 +83,14 @@ def choose_metric(runs: list[Run], name: str | None, mode: Direction | None) -> 
         raise Refusal(
             f"--by is {name}, which none of these runs has logged. The nearest is {nearest(name, logged)}."
         )
-    direction = mode or monitors.get(name) or DIRECTIONS.get(name)
+    sets = [set_name for run in runs for set_name in (run.config.get("data") or {}).get("val_sets") or ()]
+    direction = mode or monitors.get(name) or directions(sets).get(name)
     if direction is None:
         raise Refusal(f"{name} has no known direction. Add --mode min or --mode max.")
     return Monitor(name, direction)
 
 
-def _are_repeats(one: Run, other: Run) -> bool:
+def _are_repeats(one: Run, other: Run, metric: str) -> bool:
     """An unfinished run stands alone."""
     ours, theirs = settings_of(one.config), settings_of(other.config)
     return (
@@ -97,5 +98,5 @@ def _are_repeats(one: Run, other: Run) -> bool:
         and other.finished
         and ours.pop("seed", None) != theirs.pop("seed", None)
         and ours == theirs
-        and (one.yardstick.is_like(other.yardstick) or (one.made_lr and other.made_lr))
+        and (one.yardstick(metric).is_like(other.yardstick(metric)) or (one.made_lr and other.made_lr))
     )

@@ -8,7 +8,7 @@ from PIL import Image
 
 from cycletrain.calibration.record import Calibration
 from cycletrain.config.keys import leaves
-from cycletrain.config.monitor import PERCEPTUAL, summary_key
+from cycletrain.config.monitor import PERCEPTUAL, baseline_of, in_set, summary_key
 from cycletrain.config.settings import Settings, TermSettings
 from cycletrain.engine.meter import PREFIX
 from cycletrain.evaluation.protocol import Score
@@ -23,6 +23,8 @@ from cycletrain.runs.folder import RunFolder
 _SCORES = {
     "val/": "Generator",
     "val/bicubic_": "Bicubic",
+    "val/rgb_": "Generator, in RGB",
+    "val/bicubic_rgb_": "Bicubic, in RGB",
     "val/linear_": "A 9 x 9 linear filter",
     "val/round_trip/": "Generator, on the degenerator's LR",
     "val/degenerator/": "Degenerator, against LR",
@@ -33,6 +35,7 @@ _OURS = (
     "val/ssim",
     "val/bicubic_psnr",
     "val/bicubic_ssim",
+    *(f"val/{of}rgb_{name}" for of in ("", "bicubic_") for name in ("psnr", "ssim")),
     "val/linear_psnr",
     "val/linear_ssim",
     *(f"val/bicubic_{name}" for name in PERCEPTUAL),
@@ -78,10 +81,10 @@ def write_report(
         name=short_names([folder.path])[folder.path],
         settings=settings,
         step=step,
-        scores={
-            label: (scores[f"{prefix}psnr"], scores[f"{prefix}ssim"])
-            for prefix, label in _SCORES.items()
-            if f"{prefix}psnr" in scores
+        scores=_table(scores, _SCORES),
+        sets={
+            name: _table(scores, {in_set(prefix, name): label for prefix, label in _SCORES.items()})
+            for name in settings.data.val_sets
         },
         skipped=int(latest(curves, "train/skipped_steps") or 0),
         best=best and (best.get("steps"), best.get(summary_key(settings.monitor))),
@@ -91,7 +94,7 @@ def write_report(
         calibration=calibration and drawn(calibration),
         caution=caution,
         sigma=latest(curves, "train/noise/sigma"),
-        charts=_overview(curves, settings.monitor, best.get("steps")),
+        charts=_overview(curves, settings.monitor, best.get("steps"), list(settings.data.val_sets)),
         networks=[_network(settings, owner, curves) for owner in networks],
         config={
             key: value for key, value in leaves(settings.stored()).items() if value not in (None, {}, [])
@@ -99,11 +102,23 @@ def write_report(
     )
 
 
-def _overview(curves: dict[str, Curve], monitor: str, best: int | None) -> list[Chart | None]:
+def _table(scores: dict[str, float], labels: dict[str, str]) -> dict[str, tuple[float, float]]:
+    """Return the PSNR and SSIM that are logged under each prefix, by its label."""
+    return {
+        label: (scores[f"{prefix}psnr"], scores[f"{prefix}ssim"])
+        for prefix, label in labels.items()
+        if f"{prefix}psnr" in scores
+    }
+
+
+def _overview(
+    curves: dict[str, Curve], monitor: str, best: int | None, sets: list[str]
+) -> list[Chart | None]:
     def lines(**names: str) -> dict[str, Curve | None]:
         return {label: curves.get(name) for label, name in names.items()}
 
     skips = [(0, 0.0), *curves.get("train/skipped_steps", [])]
+    shown = {monitor, *(in_set("val/psnr", name) for name in sets)}
     marks = [step for (_, before), (step, after) in pairwise(skips) if after > before]
     return [
         chart(
@@ -128,11 +143,12 @@ def _overview(curves: dict[str, Curve], monitor: str, best: int | None) -> list[
         *(
             chart(
                 name,
-                {name: curve, "bicubic": curves.get(f"val/bicubic_{summary_key(name)}")},
+                {name: curve, "bicubic": curves.get(baseline_of(name))},
                 best=best if name == monitor else None,
             )
             for name, curve in curves.items()
-            if (name.count("/") == 1 or name == monitor or name.endswith("/error")) and name not in _OURS
+            if (name.count("/") == 1 or name in shown or name.endswith("/error"))
+            and (name not in _OURS or (name == monitor and "rgb_" in name))
         ),
     ]
 

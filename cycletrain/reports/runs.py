@@ -28,9 +28,8 @@ class Run:
     failure: str
     made_lr: bool = False
 
-    @property
-    def yardstick(self) -> Yardstick:
-        return Yardstick.of(self.values, self.config, made_lr=self.made_lr)
+    def yardstick(self, metric: str) -> Yardstick:
+        return Yardstick.of(self.values, self.config, made_lr=self.made_lr, by=metric)
 
 
 def read_runs(paths: Sequence[Path]) -> tuple[list[Run], dict[Path, str]]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from cycletrain.config.monitor import PERCEPTUAL, summary_key
+from cycletrain.config.monitor import PERCEPTUAL, baseline_of
 from cycletrain.config.settings import Settings
 
 MADE_LR = (
@@ -17,9 +17,9 @@ def compare_with_baselines(scores: Mapping[str, float], settings: Settings) -> s
 
     A GAN gives up PSNR on purpose, so where its monitor is a perceptual score, it is judged by that.
     """
-    name = summary_key(settings.monitor)
-    if settings.is_gan and name in PERCEPTUAL and f"val/bicubic_{name}" in scores:
-        ours, theirs = scores[settings.monitor], scores[f"val/bicubic_{name}"]
+    name = settings.monitor.removeprefix(settings.monitor_prefix)
+    if settings.is_gan and name in PERCEPTUAL and baseline_of(settings.monitor) in scores:
+        ours, theirs = scores[settings.monitor], scores[baseline_of(settings.monitor)]
         margin = f"bicubic interpolation in {settings.monitor}, with {ours:.4g} against {theirs:.4g}"
         beaten_by = [margin] if ours > theirs else []
     elif "val/psnr" in scores:

@@ -57,6 +57,14 @@ class RunFolder:
         return RunFolder(self.path / "initial")
 
     @property
+    def snapshots(self) -> Path:
+        return self.path / "snapshots"
+
+    def snapshot(self, step: int) -> "RunFolder":
+        """The folder of the weights that `keep_every` keeps at this step, and their summary."""
+        return RunFolder(self.snapshots / str(step))
+
+    @property
     def kernel(self) -> Path:
         return self.path / "kernel.png"
 
@@ -146,13 +154,14 @@ class RunFolder:
                     return RunFolder(path)
         raise AssertionError("unreachable")
 
-    def copy_from(self, other: "RunFolder") -> None:
-        """Copy the metrics, and the best and initial weights, of `other`, but not its wandb run."""
+    def copy_from(self, other: "RunFolder", step: int) -> None:
+        """Copy the metrics, best and initial weights, and snapshots up to `step`, but not the wandb run."""
+        names = (path.name for path in other.snapshots.glob("*") if path.name.isdecimal())
+        kept = [other.best, *(other.snapshot(int(name)) for name in names if int(name) <= step)]
         for source in (
             other.metrics,
             other.gradient_errors,
-            *other.best.path.glob("*.safetensors"),
-            other.best.summary,
+            *(path for folder in kept for path in (*folder.path.glob("*.safetensors"), folder.summary)),
             other.initial.weights("generator"),
         ):
             if source.exists():

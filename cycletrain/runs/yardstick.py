@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from cycletrain.config.keys import Config
+from cycletrain.config.monitor import DEFAULT_MONITOR, prefix_of, summary_key
 
 _Item = TypeVar("_Item")
 # In dB, and in SSIM. Another device may round a pixel of synthetic LR the other way.
@@ -22,12 +23,18 @@ class Yardstick:
     """The run's own degenerator made the LR, so no other run has faced the same."""
 
     @classmethod
-    def of(cls, scores: Mapping[str, Any], config: Config, *, made_lr: bool) -> "Yardstick":
-        """`scores` are by their logged names."""
-        bicubic = [scores.get(f"val/bicubic_{name}") for name in ("psnr", "ssim")]
+    def of(cls, scores: Mapping[str, Any], config: Config, *, made_lr: bool, by: str = "") -> "Yardstick":
+        """Describe the images that the metric `by`, or else the run's monitor, is taken on.
+
+        `scores` are by their logged names, or by those in summary.json.
+        """
+        data = config.get("data") or {}
+        prefix = prefix_of(by or str(config.get("monitor", DEFAULT_MONITOR)), data.get("val_sets") or ())
+        made_lr &= prefix == "val/"
+        known = {summary_key(name): value for name, value in scores.items()}
+        bicubic = [known.get(summary_key(f"{prefix}bicubic_{name}")) for name in ("psnr", "ssim")]
         if all(isinstance(score, int | float) for score in bicubic):
             return cls(tuple(score or 0.0 for score in bicubic), made_lr=made_lr)
-        data = config.get("data") or {}
         named = [data.get(key) for key in ("val_dataset", "val_hr", "val_lr")]
         named = named if any(named) else [data.get(key) for key in ("dataset", "hr", "lr")]
         return cls(data=repr([*named, config.get("scale")]), made_lr=made_lr)

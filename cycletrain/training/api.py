@@ -26,6 +26,7 @@ _ONLY_FOR_THE_COMMAND = {
     "loggers": "Pass logger to the Trainer",
     "patience": "Give the Trainer an EarlyStopping callback",
     "max_time": "Pass max_time to the Trainer",
+    "keep_every": "Give the Trainer a ModelCheckpoint with every_n_train_steps and save_top_k=-1",
     "bug": "Use cycletrain.train",
 }
 

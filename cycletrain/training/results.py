@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from importlib.metadata import version
 
 from cycletrain import __version__
-from cycletrain.config.monitor import DEFAULT_MONITOR, PERCEPTUAL, summary_key
+from cycletrain.config.monitor import DEFAULT_MONITOR, PERCEPTUAL, baseline_of, summary_key
 from cycletrain.config.settings import FORMAT_VERSION, Settings
 from cycletrain.errors import Refusal, nearest
 from cycletrain.files import replacing
@@ -64,6 +64,8 @@ def describe_scores(scores: Mapping[str, float], monitor: str, made_lr: bool) ->
         return ", ".join(f"{name} {value:.4g}" for name, value in scores.items()) or "no validation"
     others = dict.fromkeys([*(f"val/{name}" for name in PERCEPTUAL), monitor])
     shown = [name for name in others if name in scores and name not in ("val/psnr", "val/ssim")]
+    of_sets = [name for name in scores if name.endswith("/psnr") and baseline_of(name) in scores]
+    shown += [name for name in of_sets if name not in (*shown, "val/psnr")]
     baselines = "; ".join(
         f"{name}: {scores[f'{prefix}psnr']:.2f} dB, {scores[f'{prefix}ssim']:.4f}"
         for prefix, name in (("val/bicubic_", "bicubic"), ("val/linear_", "linear filter"))
@@ -77,7 +79,7 @@ def describe_scores(scores: Mapping[str, float], monitor: str, made_lr: bool) ->
 
 
 def _beside_bicubic(scores: Mapping[str, float], name: str) -> str:
-    baseline = scores.get(f"val/bicubic_{summary_key(name)}")
+    baseline = scores.get(baseline_of(name))
     return f"{name} {scores[name]:.4g}" + ("" if baseline is None else f" (bicubic: {baseline:.4g})")
 
 
@@ -90,8 +92,15 @@ def earlier_best(folder: RunFolder, monitor: str) -> str:
     return f"The best {monitor} was {value:.6g}, at step {step}. Those weights are in {folder.best.path}."
 
 
-# Scores on other validation images, which bicubic's gives away, do not count against these.
-_BASELINE, _SAME = "val/bicubic_psnr", 1e-3
+_SAME = 1e-3
+
+
+def _baseline(settings: Settings) -> str:
+    """Return the name of bicubic's PSNR on the monitor's images.
+
+    Scores on other validation images, which that gives away, do not count against these.
+    """
+    return f"{settings.monitor_prefix}bicubic_psnr"
 
 
 def starts_from_weights(settings: Settings) -> bool:
@@ -124,7 +133,8 @@ def beats_best(settings: Settings, folder: RunFolder, step: int, scores: Mapping
     best = folder.best.read_summary()
     if not best or not competes(settings, best.get("steps")):
         return True
-    if abs(scores.get(_BASELINE, 0) - (best.get(summary_key(_BASELINE)) or 0)) > _SAME:
+    baseline = _baseline(settings)
+    if abs(scores.get(baseline, 0) - (best.get(summary_key(baseline)) or 0)) > _SAME:
         return True
     return settings.judge.beats(scores[settings.monitor], best.get(summary_key(settings.monitor)))
 
@@ -144,7 +154,7 @@ class Patience:
         return self._settings.patience is not None and self._in_vain >= self._settings.patience
 
     def see(self, step: int, row: Row) -> None:
-        judge, best = self._settings.judge, self._best
+        judge, best, baseline = self._settings.judge, self._best, _baseline(self._settings)
         # A validation that only marks a stop would make the count depend on where the run was stopped.
         if (
             judge.name not in row
@@ -152,7 +162,7 @@ class Patience:
             or not competes(self._settings, step)
         ):
             return
-        afresh = best is None or abs(row.get(_BASELINE, 0) - best.get(_BASELINE, 0)) > _SAME
+        afresh = best is None or abs(row.get(baseline, 0) - best.get(baseline, 0)) > _SAME
         if best is None or afresh or judge.beats(row[judge.name], best[judge.name]):
             self._best, self._in_vain = row, 0
         else:

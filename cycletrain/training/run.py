@@ -55,6 +55,8 @@ from cycletrain.training.validator import Validator, make_validator
 
 logger = logging.getLogger(__name__)
 
+_SET_THEIR_OWN_RATES = ("torch.optim.lr_scheduler.OneCycleLR", "torch.optim.lr_scheduler.CyclicLR")
+
 
 @dataclass(frozen=True)
 class Result:
@@ -169,7 +171,7 @@ def _check_last(job: Job, destination: Destination) -> Validator:
     validator = make_validator(job)
     if start.checkpoint and not written([job.recipe, *job.callbacks], IN_VALIDATION):
         require_monitor(asked, validator.names)  # A resumed run has no sanity check.
-    if start.settings.patience and data.learned_validation:
+    if start.settings.patience and data.learned_validation and not asked.monitored_set:
         raise Refusal(
             "patience needs scores that compare, but this run validates on LR that it makes itself. "
             "Set data.val_hr and data.val_lr."
@@ -212,6 +214,20 @@ def _with_devices(request: Request, launched: Cluster) -> Request:
 def warn_of_unused_settings(request: Request, settings: Settings, recipe: Recipe) -> None:
     if settings.data.dataset and request.chose("patch_size"):
         logger.warning("patch_size has no effect, because data.dataset makes the batches.")
+    if settings.keep_every and settings.keep_every > settings.steps:
+        logger.warning("keep_every has no effect, because the run has only %d steps.", settings.steps)
+    for name, optim in settings.optim.items():
+        is_absolute = optim and optim.schedule["_target_"] in _SET_THEIR_OWN_RATES
+        if is_absolute and request.chose(f"optim.{name}.learning_rate"):
+            logger.warning("optim.%s.learning_rate has no effect, because its schedule has max_lr.", name)
+    terms = [term for setup in recipe.network_setups.values() for term in setup.terms]
+    turning = [term.name for term in terms if term.of in ("turned", "symmetry")]
+    if settings.data.flip == "horizontal" and turning:
+        logger.warning(
+            "data.flip is horizontal, but the loss terms %s still turn each patch every way. To stop that, "
+            "set their weights to 0, or choose recipe=supervised.",
+            ", ".join(turning),
+        )
     for name in OWN_KEYS:
         is_set = settings.network(name) is not None or settings.optim[name] is not None
         if is_set and name not in recipe.network_setups and any(map(request.chose, (name, f"optim.{name}"))):
@@ -222,7 +238,7 @@ def _require_same_images(start: Start, data: Data) -> None:
     if start.checkpoint and start.checkpoint[RECORD_KEY]["training_images"] != data.digest:
         raise Refusal(
             "The training images are not the ones this run was trained on. Either a training folder has "
-            "other images now, or data.val_hr was added or removed, which changes those held out. "
+            "other images now, or data.val_hr or data.val_sets has changed which are held out. "
             f"Undo that, or start a new run with init_from={start.settings.resume}."
         )
 
@@ -238,6 +254,8 @@ def _announce(recipe: Recipe, settings: Settings, hardware: Hardware, data: Data
     names = [each.name for each in data.validation.sources]
     validation = ", ".join(names) if len(names) <= 5 else f"{len(names)} images"
     logger.info("Training on %s, validating on %s", data.description, validation or "no pairs of images")
+    for name, pairs in data.validation_sets.items():
+        logger.info("Also validating on %s, of %d images", name, len(pairs))
     if settings.bug:
         logger.warning("This run has bug=%s in its loop, on purpose.", settings.bug)
     if step == settings.steps:

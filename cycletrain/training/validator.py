@@ -14,12 +14,14 @@ from PIL import Image
 from torch import Tensor, nn
 from torchmetrics import Metric
 
+from cycletrain.config.monitor import in_set
 from cycletrain.engine.allocator import release_memory
 from cycletrain.errors import Refusal, refuse_all
 from cycletrain.evaluation import outputs
+from cycletrain.evaluation.blank import WithoutBlanks
 from cycletrain.evaluation.kernel import kernel_plot
 from cycletrain.evaluation.perceptual import PerceptualScores
-from cycletrain.evaluation.protocol import Score, can_score, mean_score, score
+from cycletrain.evaluation.protocol import Score, can_score, mean_score, rgb_scores, score
 from cycletrain.evaluation.resizer import Resizer
 from cycletrain.evaluation.samples import Crops, sample_crops
 from cycletrain.images.arrays import ImagePair, Pixels
@@ -59,13 +61,19 @@ class Validator:
         self.names: set[str] = set()
         """Of the scores, once it has rehearsed."""
         refuse_all("The validation data", perceptual.size_problems(pairs.sources))
-        if (metrics or perceptual.names) and not pairs:
+        self._counted = WithoutBlanks(pairs, scale, has_lr=not learned_lr)
+        plain = replace(data, learned_validation=False, linear=None, validation_sets={})
+        self._sets = {
+            name: Validator(replace(plain, validation=images), scale, color, metrics, perceptual)
+            for name, images in data.validation_sets.items()
+        }
+        if (metrics or perceptual.names) and not (pairs or self._sets):
             raise Refusal(
                 "metrics compare the generator's output with its target, but this run validates on "
                 "no pairs of images."
             )
         self._bicubic: list[Score] = []
-        self._bicubic_perceptual: list[dict[str, float]] = []
+        self._bicubic_others: list[dict[str, float]] = []
         self._linear = data.linear(pairs) if data.linear and pairs else []
 
     def rehearse(self, networks: Mapping[str, nn.Module]) -> None:
@@ -73,6 +81,9 @@ class Validator:
 
         The largest tries the memory. Small stand-ins try each size that a network may fail to divide.
         """
+        for name, validator in self._sets.items():
+            validator.rehearse({"generator": networks["generator"]})
+            self.names.update(in_set(score_name, name) for score_name in validator.names)
         if not self._pairs:
             return
         sources, scale = self._pairs.sources, self._scale
@@ -96,11 +107,15 @@ class Validator:
                 ) from error
 
     def validate(self, networks: Mapping[str, nn.Module]) -> Validation:
-        if not self._pairs:
-            return Validation({}, {}, None)
-        pairs = self._pairs.with_progress("Validating")
-        self.latest = self._validate(networks, pairs, self._metrics, pictures=True)
-        return self.latest
+        """Score the main validation images, and then the generator alone on each of `data.val_sets`."""
+        found = Validation({}, {}, None)
+        if self._pairs:
+            pairs = self._counted.with_progress("Validating")
+            found = self.latest = self._validate(networks, pairs, self._metrics, pictures=True)
+        for name, validator in self._sets.items():
+            scores = validator.validate({"generator": networks["generator"]}).scores
+            found.scores.update({in_set(score_name, name): value for score_name, value in scores.items()})
+        return found
 
     def _validate(
         self,
@@ -110,13 +125,13 @@ class Validator:
         *,
         pictures: bool,
     ) -> Validation:
-        """Without `metrics`, it computes no perceptual scores either."""
-        scale, color, perceptual = self._scale, self._color, []
+        """Without `metrics`, it computes no RGB or perceptual scores either."""
+        scale, color, others = self._scale, self._color, []
         scores: dict[str, list[Score]] = defaultdict(list)
         samples: dict[str, Crops] = {}
-        names, bicubic, bicubic_perceptual = list[str](), list[Score](), list[dict[str, float]]()
+        names, bicubic, bicubic_others = list[str](), list[Score](), list[dict[str, float]]()
         if pictures and not self._learned_lr:  # The same images every time, so bicubic is scored once.
-            bicubic, bicubic_perceptual = self._bicubic, self._bicubic_perceptual
+            bicubic, bicubic_others = self._bicubic, self._bicubic_others
         for pair in pairs:
             if self._learned_lr:
                 pair = self._with_learned_lr(networks, pair, len(names))
@@ -124,13 +139,13 @@ class Validator:
             if len(bicubic) < len(names):
                 output = outputs.bicubic_output(pair.lr, scale)
                 bicubic.append(score(output, pair.hr, scale))
-                bicubic_perceptual.append(self._perceptual(output, pair) if pictures else {})
+                bicubic_others.append(self._other_scores(output, pair) if pictures else {})
                 del output
             output = outputs.upscale(networks["generator"], pair, color)
             scores["val/"].append(score(output, pair.hr, scale))
             if metrics:
                 metrics.update(output, pair.hr, color)
-                perceptual.append(self._perceptual(output, pair))
+                others.append(self._other_scores(output, pair))
             degraded = None
             if "degenerator" in networks:
                 degraded = outputs.degraded(networks["degenerator"], pair.hr, color, scale)
@@ -146,14 +161,14 @@ class Validator:
             release_memory()  # The steps have no use for blocks of a whole image's size.
         scores["val/bicubic_"] = bicubic
         if self._linear:
-            scores["val/linear_"] = self._linear
+            scores["val/linear_"] = [self._linear[place] for place in self._counted.places] or self._linear
         means = {
             prefix + name: value
             for prefix, each in scores.items()
             for name, value in mean_score(each)._asdict().items()
         }
         if metrics:
-            for prefix, images in (("val/", perceptual), ("val/bicubic_", bicubic_perceptual)):
+            for prefix, images in (("val/", others), ("val/bicubic_", bicubic_others)):
                 means |= {prefix + name: fmean(image[name] for image in images) for name in images[0]}
             means |= metrics.take()
         kernel = (
@@ -163,6 +178,10 @@ class Validator:
         )
         by_image = zip(names, scores["val/"], scores["val/bicubic_"], strict=False)
         return Validation(means, samples, kernel, list(by_image))
+
+    def _other_scores(self, output: Tensor, pair: ImagePair) -> dict[str, float]:
+        in_rgb = rgb_scores(output, pair.hr, self._scale) if self._color == "rgb" else {}
+        return in_rgb | self._perceptual(output, pair)
 
     def _with_learned_lr(self, networks: Mapping[str, nn.Module], pair: ImagePair, place: int) -> ImagePair:
         camera = Resizer(self._scale, False, networks["degenerator"], self._color, networks.get("noise"))

@@ -42,7 +42,9 @@ def test_a_16_bit_file_is_scored_as_its_8_bit_rounding(tmp_path, photos):
 
 def test_a_perfect_score_is_still_json(tmp_path):
     save_image(tmp_path / "black.png", np.zeros((32, 32), np.uint8))
-    assert bicubic(tmp_path)["images"]["black"] == {"psnr": 100, "ssim": pytest.approx(1)}
+    assert bicubic(tmp_path)["images"]["black"] == pytest.approx(
+        {"psnr": 100, "ssim": 1, "rgb_psnr": 100, "rgb_ssim": 1}, abs=1e-4
+    )
 
 
 def test_folder_weights_and_checkpoint_are_the_same_model(run, photos):

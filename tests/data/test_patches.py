@@ -64,6 +64,13 @@ def test_every_patch_is_of_an_image_that_was_turned_and_then_degraded(scale, hei
     assert set(as_bytes(sampler(variants, scale, batch_size=2000).batch(0))) == possible
 
 
+def test_horizontal_flips_mirror_left_and_right_and_do_nothing_else():
+    pair = ImagePair("a", noise(5, 6), noise(10, 12))
+    possible = all_crops(pair.lr, pair.hr, 2, 4) | all_crops(pair.lr[:, ::-1], pair.hr[:, ::-1], 2, 4)
+    crops = sampler(supplied_variants([pair], turn=False), flip="horizontal", batch_size=500)
+    assert set(as_bytes(crops.batch(0))) == possible
+
+
 @pytest.mark.parametrize("flip", [False, True])
 def test_supplied_pairs_turn_together_if_at_all_and_all_crops_are_equally_likely(flip):
     pairs = [ImagePair("a", noise(5, 6), noise(10, 12)), ImagePair("b", noise(4, 4), noise(8, 8))]

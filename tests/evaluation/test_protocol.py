@@ -53,6 +53,12 @@ def test_a_model_scores_what_scikit_image_gives_the_network_in_its_config(tmp_pa
         )
         ssim = structural_similarity(a, b, gaussian_weights=True, use_sample_covariance=False, data_range=255)
         expected = {"psnr": peak_signal_noise_ratio(a, b, data_range=255), "ssim": ssim}
+        if color == "rgb":
+            a, b = (image[scale:-scale, scale:-scale].astype(float) for image in (output, hr))
+            expected["rgb_psnr"] = peak_signal_noise_ratio(a, b, data_range=255)
+            expected["rgb_ssim"] = structural_similarity(
+                a, b, gaussian_weights=True, use_sample_covariance=False, data_range=255, channel_axis=2
+            )
         assert found["images"][path.stem] == pytest.approx(expected, rel=1e-4)
     assert found["psnr"] == pytest.approx(np.mean([each["psnr"] for each in found["images"].values()]))
 

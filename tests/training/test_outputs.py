@@ -76,7 +76,7 @@ class TestDemoRun:
         expected = {f"train/{network}/{name}" for network in ("generator", "degenerator") for name in names}
         expected |= {
             f"val/{kind}{name}"
-            for kind in ("", "bicubic_", "degenerator/", "round_trip/")
+            for kind in ("", "bicubic_", "rgb_", "bicubic_rgb_", "degenerator/", "round_trip/")
             for name in ("psnr", "ssim")
         }
         expected |= {f"train/generator/{name}" for name in ("turned_rmse", "turned_dssim", "symmetry")}

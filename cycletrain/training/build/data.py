@@ -3,7 +3,7 @@
 import hashlib
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -33,7 +33,13 @@ from cycletrain.training.build.calibration import aligned, begin_from, calibrate
 from cycletrain.training.build.held_out import held_out_places
 from cycletrain.training.build.plugins import written
 from cycletrain.training.build.samplers import make_batches
-from cycletrain.training.build.sources import UNRELATED, Sources, read_sources, read_validation
+from cycletrain.training.build.sources import (
+    UNRELATED,
+    Sources,
+    read_sources,
+    read_validation,
+    read_validation_sets,
+)
 from cycletrain.training.build.start import Start
 
 logger = logging.getLogger(__name__)
@@ -57,13 +63,22 @@ class Data:
     calibration: Calibration | None = None
     linear: Callable[[Pairs], list[Score]] | None = None
     """Scores the linear filter on the validation pairs, if they are real."""
+    validation_sets: dict[str, Pairs] = field(default_factory=dict)
+    """Those of `data.val_sets`. Their LR is never the degenerator's."""
+
+    @property
+    def validation_pixels(self) -> int:
+        return sum(pairs.pixels for pairs in (self.validation, *self.validation_sets.values()))
 
 
 def load_data(start: Start, recipe: Recipe, device: torch.device, places: range) -> Data:
     """`places` are this rank's slice of each batch."""
     settings = start.settings
+    if settings.data.val_sets and "generator" not in recipe.network_setups:
+        raise Refusal("data.val_sets is set, but this recipe has no generator to score on them.")
     if settings.data.dataset:
-        data = _from_dataset(start, recipe, device, places)
+        sets = _scored_sets(settings, read_validation_sets(settings), None)
+        data = replace(_from_dataset(start, recipe, device, places), validation_sets=sets)
     else:
         data = _from_folders(start, recipe, device, places)
     if node := settings.data.val_dataset:
@@ -139,6 +154,22 @@ def _scored(
     )
 
 
+def _scored_sets(
+    settings: Settings,
+    sets: dict[str, list[Source]],
+    degrade: Callable[[ImagePair, int], ImagePair] | None,
+) -> dict[str, Pairs]:
+    """Make the LR that a set lacks as that of `data.val_hr` is made: by `degrade`, or else by bicubic."""
+    scored = {}
+    for name, sources in sets.items():
+        made = settings.data.val_sets[name].lr is None
+        if made and degrade:
+            scored[name] = _scored(sources, settings.scale, bicubic=True, degrade=degrade)
+        else:
+            scored[name] = _scored(sources, settings.scale, bicubic=made)
+    return scored
+
+
 def _whole(pairs: Pairs, settings: Settings, device: torch.device) -> Iterator[Pair]:
     for pair in pairs:
         yield Pair(*(to_tensor(image, settings.color).to(device) for image in (pair.lr, pair.hr)))
@@ -153,8 +184,8 @@ def _from_folders(start: Start, recipe: Recipe, device: torch.device, places: ra
         )
     degradation = _degradation(settings, device)
     validation = _scored(sources.validation, settings.scale, bicubic=not sources.real_validation)
-    if degradation is not None and not sources.real_validation:
-        degrade = partial(_degraded, degradation=degradation, device=device)
+    degrade = None if degradation is None else partial(_degraded, degradation=degradation, device=device)
+    if degrade is not None and not sources.real_validation:
         validation = _scored(sources.validation, settings.scale, bicubic=True, degrade=degrade)
     learned = (
         recipe.data_kind in UNRELATED
@@ -179,7 +210,8 @@ def _from_folders(start: Start, recipe: Recipe, device: torch.device, places: ra
     names = {each.name for each in used.hr} if settings.data.lr and recipe.data_kind not in UNRELATED else ()
     paired = [each for each in sources.hr if each.name in names]
     linear = partial(_score_linear, paired, settings.scale) if sources.real_validation else None
-    return Data(batches, validation, whole, learned, _describe(used), digest, calibration, linear)
+    sets = _scored_sets(settings, sources.validation_sets, degrade)
+    return Data(batches, validation, whole, learned, _describe(used), digest, calibration, linear, sets)
 
 
 def _spread(items: Sequence[_Item], most: int) -> Sequence[_Item]:

@@ -71,7 +71,7 @@ class Destination:
             if not self.in_place:
                 folder.require_unused()  # Again: another process may have taken it in the meantime.
                 if self._resumed is not None:
-                    folder.copy_from(self._resumed)
+                    folder.copy_from(self._resumed, start.step)
             elif start.fell_back and folder.checkpoint.exists():
                 # Out of the way, or the next save would keep it in place of the sound one.
                 with writing(folder.checkpoint):

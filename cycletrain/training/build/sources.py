@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain, zip_longest
 from pathlib import Path
 
@@ -39,6 +39,8 @@ class Sources:
     """Whether the images exceed `data.memory_gb`. No training image is held decoded then."""
     corrections: str = ""
     """What has been done to the pairs since they were read, by which a cache knows them."""
+    validation_sets: dict[str, list[Source]] = field(default_factory=dict)
+    """The images of `data.val_sets`."""
 
 
 def read_sources(settings: Settings, kind: str) -> Sources:
@@ -53,10 +55,12 @@ def read_sources(settings: Settings, kind: str) -> Sources:
     unpaired_lr = _find(settings, unrelated, None, 1, problems, "lr")
     validation = _find(settings, data.val_hr, data.val_lr, scale, problems)
     problems += size_problems(validation, scale)
+    sets = _find_sets(settings, problems)
     if hr and not problems and all(min(source.size) // scale < settings.patch_size for source in hr):
         _large_enough(hr, scale, settings, "image")  # It refuses, before anything is decoded.
     groups = [hr, extra_hr, unpaired_lr]
-    facts = _checked(settings, [*groups, validation], problems)
+    facts = _checked(settings, [*groups, validation, *sets.values()], problems)
+    in_sets = list(chain(*sets.values()))
 
     zooms = 1 if data.zooms == "auto" else sum(factor**2 for factor in data.zooms)
     too_large = (
@@ -78,19 +82,23 @@ def read_sources(settings: Settings, kind: str) -> Sources:
         pair = _middle(hr[0].pair(scale), max(settings.patch_size, _LEAST_SCORED), scale)
         hr = [Source.holding(pair.name, pair.hr, pair.lr if partners else None)]
         validation = [Source.holding(pair.name, pair.hr, pair.lr)]
-        return Sources(hr, extra_hr, unpaired_lr, validation, partners is not None, too_large)
+        return Sources(
+            hr, extra_hr, unpaired_lr, validation, partners is not None, too_large, validation_sets=sets
+        )
+    if in_sets and data.hold_out == "scenes":
+        hr, extra_hr = without_scenes_of(in_sets, hr, extra_hr, facts)
     if not validation and not data.val_dataset:
         hr, extra_hr, validation = hold_out(hr, extra_hr, settings, facts, scarce=kind == "few_pairs")
     elif data.hold_out == "scenes":
         hr, extra_hr = without_scenes_of(validation, hr, extra_hr, facts)
     # Where images are few, one part of a file is trained on and another held out.
     split = set() if data.val_hr else {source.files for source in hr}
-    whole = [source for source in validation if source.files not in split]
+    whole = [source for source in validation if source.files not in split] + in_sets
     checks.warn(
         checks.leak_warnings(checks.leaks(hr + extra_hr, whole, facts), "so their scores are too good")
     )
     real_validation = bool(data.val_dataset or (data.val_lr if data.val_hr else partners))
-    return Sources(hr, extra_hr, unpaired_lr, validation, real_validation, too_large)
+    return Sources(hr, extra_hr, unpaired_lr, validation, real_validation, too_large, validation_sets=sets)
 
 
 def read_validation(settings: Settings) -> list[Source]:
@@ -99,6 +107,23 @@ def read_validation(settings: Settings) -> list[Source]:
     sources = _find(settings, settings.data.val_hr, settings.data.val_lr, settings.scale, problems)
     _checked(settings, [sources], problems + size_problems(sources, settings.scale))
     return sources
+
+
+def read_validation_sets(settings: Settings) -> dict[str, list[Source]]:
+    """Read only the images of `data.val_sets`, for a run that trains on `data.dataset`."""
+    problems = _unused_lr(settings)
+    if sets := _find_sets(settings, problems):
+        _checked(settings, list(sets.values()), problems)
+    return sets
+
+
+def _find_sets(settings: Settings, problems: list[str]) -> dict[str, list[Source]]:
+    sets = {
+        name: _find(settings, chosen.hr, chosen.lr, settings.scale, problems)
+        for name, chosen in settings.data.val_sets.items()
+    }
+    problems += size_problems(chain(*sets.values()), settings.scale)
+    return sets
 
 
 def cache_dir(settings: Settings) -> Path:
@@ -127,6 +152,7 @@ def _unused_lr(settings: Settings) -> list[str]:
     named = [
         *((place, data.lr, "data.lr=") for place in as_list(data.hr)),
         (data.val_hr, data.val_lr, "data.val_lr="),
+        *((chosen.hr, chosen.lr, f"data.val_sets.{name}.lr=") for name, chosen in data.val_sets.items()),
     ]
     checked = [(Path(place), lr, key) for place, lr, key in named if place and data.strict]
     return [problem for names in checked for problem in unused_lr(*names)]

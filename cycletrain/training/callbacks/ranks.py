@@ -30,7 +30,7 @@ class ServeRankZero(Callback):
         step, settings = trainer.global_step, self._job.start.settings
         self._validated = step == self.last_step or step % settings.validate_every == 0
         saving = self._validated or step % settings.checkpoint_every == 0
-        if saving or is_logged(trainer, self._prepare.runner):
+        if saving or settings.keeps(step) or is_logged(trainer, self._prepare.runner):
             self.pool(saving=saving)
 
     def on_train_batch_start(self, *_: Any) -> None:

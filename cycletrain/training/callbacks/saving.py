@@ -1,4 +1,4 @@
-"""Writes the run folder: checkpoints, weights, `best/`, the summary and the report."""
+"""Writes the run folder: checkpoints, weights, `best/`, snapshots, the summary and the report."""
 
 import logging
 from dataclasses import replace
@@ -26,6 +26,7 @@ from cycletrain.training.results import (
     starts_from_weights,
     write_results,
 )
+from cycletrain.training.snapshots import keep_snapshot
 from cycletrain.training.validator import Validation
 
 logger = logging.getLogger(__name__)
@@ -75,12 +76,16 @@ class SaveRun(AfterStepCallback):
 
     def on_validation_start(self, trainer: Trainer, _: LightningModule) -> None:
         self._stopwatch.pause()
-        if not trainer.sanity_checking and self._job.data.validation.pixels > _MANY_PIXELS:
+        if not trainer.sanity_checking and self._job.data.validation_pixels > _MANY_PIXELS:
+            if self._settings.keeps(trainer.global_step):  # A resume from here would not make it.
+                self._keep_snapshot(trainer)
             self._save_checkpoint(trainer)
 
     def after_step(self, trainer: Trainer) -> None:
         if self._scoring.result:
             self._keep_if_best(trainer, self._scoring.result)
+        if self._settings.keeps(trainer.global_step):
+            self._keep_snapshot(trainer)
         if trainer.global_step % self._settings.checkpoint_every == 0 and not self._ending:
             self._save(trainer)
 
@@ -111,9 +116,21 @@ class SaveRun(AfterStepCallback):
         step, scores, made_lr = trainer.global_step, validation.scores, self._job.data.learned_validation
         logger.info("Step %d: %s", step, describe_scores(scores, self._settings.monitor, made_lr))
         # Scores on the degenerator's own LR rise as it blurs less, so they do not say which step is best.
-        if made_lr or beats_best(self._settings, self._folder, step, scores):
+        if (made_lr and not self._settings.monitored_set) or beats_best(
+            self._settings, self._folder, step, scores
+        ):
             write_results(self._folder.best, self._recipe, self._settings, scores, self._facts(trainer))
         self._write_report(step, validation)
+
+    def _keep_snapshot(self, trainer: Trainer) -> None:
+        """Its summary has scores only if the step was validated."""
+        self._stopwatch.pause()
+        scores, facts = self._scoring.result.scores if self._scoring.result else {}, self._facts(trainer)
+        keep_snapshot(
+            self._folder,
+            trainer.global_step,
+            lambda folder: write_results(folder, self._recipe, self._settings, scores, facts),
+        )
 
     def _save(self, trainer: Trainer) -> None:
         self._save_checkpoint(trainer)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from omegaconf import DictConfig
 
-from cycletrain.config.monitor import DEFAULT_MONITOR, DIRECTIONS
+from cycletrain.config.monitor import DEFAULT_MONITOR, directions
 from cycletrain.config.overrides import key_of
 from cycletrain.errors import Refusal, nearest
 from cycletrain.files import replacing
@@ -32,12 +32,13 @@ def configure_optuna(config: DictConfig, swept: list[str], folder: Path) -> None
     )
     if {"monitor", "monitor_mode"} & set(swept):
         raise Refusal("A study compares its trials by one monitor, so that cannot be searched.")
-    if mode is None and monitor not in DIRECTIONS:
+    known = directions(config.data.get("val_sets") or ())
+    if mode is None and monitor not in known:
         raise Refusal(
             f"monitor is {monitor}, which has no known direction. The nearest that has is "
-            f"{nearest(str(monitor), DIRECTIONS)}. For your own, add monitor_mode=min or monitor_mode=max."
+            f"{nearest(str(monitor), known)}. For your own, add monitor_mode=min or monitor_mode=max."
         )
-    direction = "minimize" if (mode or DIRECTIONS[monitor]) == "min" else "maximize"
+    direction = "minimize" if (mode or known[monitor]) == "min" else "maximize"
     # The plugin's default is an enum, and what a user writes is text.
     if not isinstance(sweeper.direction, Enum) and sweeper.direction not in (direction, [direction]):
         raise Refusal(
