@@ -36,7 +36,7 @@ def given(tmp_path_factory):
     folder = tmp_path_factory.mktemp("given")
     for name in ("astronaut", "chelsea", "coffee"):
         save_image(folder / f"hr/{name}.png", photo(name)[100:244, 150:294])
-    succeed("downscale", folder / "hr", folder / "lr", "--scale", 4)
+    succeed("downscale", "bicubic", folder / "hr", folder / "lr", "--scale", 4)
     torch.manual_seed(0)
     network = torch.nn.ModuleDict({"features": vgg.make_layers(vgg.cfgs["E"])})
     for name, values in network.named_parameters():

@@ -11,7 +11,7 @@ from tests.support import ROOT, metrics, refusal, succeed
 @pytest.fixture(scope="module")
 def pairs(tmp_path_factory, photos):
     lr = tmp_path_factory.mktemp("pairs") / "lr"
-    succeed("downscale", photos, lr, "--scale", 4)
+    succeed("downscale", "bicubic", photos, lr, "--scale", 4)
     return photos, lr
 
 
@@ -50,7 +50,7 @@ def test_a_converted_run_follows_the_schedule_and_scores_each_set(tmp_path, pair
 
 
 def test_a_file_of_trainner_redux_trains_with_every_loss(tmp_path, pairs):
-    row = trained(tmp_path, redux(*pairs))[-1]
+    row = trained(tmp_path, redux(*pairs))[0]
     assert all(row[f"generator/{name}"] > 0 for name in ("pixel", "ms_ssim", "focal_frequency", "color"))
     assert math.isfinite(row["generator/ldl"])
     config = yaml.safe_load((tmp_path / "run/config.yaml").read_text())
@@ -65,7 +65,7 @@ def test_a_gan_trains_on_made_lr_from_a_list(tmp_path, photos):
     options = merged(
         real_esrgan(photos, 2), datasets=dataset, train={"perceptual_opt": None, "total_iter": 2}
     )
-    assert trained(tmp_path, options)[-1]["critic/adversarial"] == pytest.approx(2 * math.log(2), abs=0.05)
+    assert trained(tmp_path, options)[0]["critic/adversarial"] == pytest.approx(2 * math.log(2), abs=0.05)
     listed = (tmp_path / "experiment/mine.images.txt").read_text().splitlines()[:-1]
     assert listed == [str(photos / f"{name}.png") for name in ("astronaut", "chelsea", "coffee")]
 
