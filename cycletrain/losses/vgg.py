@@ -1,6 +1,7 @@
 """Losses on the features of a pretrained VGG. A luma image counts as a grey one."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -115,12 +116,27 @@ class DISTSLoss(nn.Module):
     def __init__(self, weights: str | None = None) -> None:
         super().__init__()
         require_torchvision()
-        self.network = dists_network(load_vgg("vgg16", weights, "weights"))
+        self.network: Any = dists_network(load_vgg("vgg16", weights, "weights"))
 
     def forward(self, prediction: Tensor, target: Tensor) -> Tensor:
         require_images("DISTSLoss", prediction)
         with torch.autocast(prediction.device.type, enabled=False):
-            return self.network(*_as_rgb(prediction, target), require_grad=True).mean()
+            # torchmetrics' own forward copies constants from the host, which a CUDA graph cannot capture.
+            predicted, wanted = map(self.network.forward_once, _as_rgb(prediction, target))
+            texture, structure = torch.cat(list(map(_similarities, predicted, wanted)), 2)
+            alpha, beta = self.network.alpha.flatten(), self.network.beta.flatten()
+            return 1 - (alpha * texture + beta * structure).sum(1).mean() / (alpha + beta).sum()
+
+
+def _similarities(ours: Tensor, theirs: Tensor) -> Tensor:
+    """DISTS's two similarities of each channel, as 2 x N x C: of the means, and of what varies about them."""
+    means = [features.mean((2, 3), keepdim=True) for features in (ours, theirs)]
+    return torch.stack(
+        [
+            (2 * (a * b).mean((2, 3)) + 1e-6) / ((a * a + b * b).mean((2, 3)) + 1e-6)
+            for a, b in (means, (ours - means[0], theirs - means[1]))
+        ]
+    )
 
 
 def _as_rgb(prediction: Tensor, target: Tensor) -> list[Tensor]:
