@@ -40,8 +40,10 @@ class Spandrel(nn.Module):
             )
         known = dict.fromkeys(SCALE_NAMES, scale) | dict.fromkeys(CHANNEL_NAMES, channels)
         taken = inspect.signature(classes[architecture].__init__).parameters
-        given = {name: value for name, value in known.items() if name in taken} | dict(arguments or {})
-        self.model = classes[architecture](**_working_defaults(architecture, taken, given, scale) | given)
+        given, defaults = dict(arguments or {}), {name: taken[name].default for name in taken}
+        chosen = {name: value for name, value in known.items() if name in taken}
+        chosen |= _working_defaults(architecture, defaults, given, channels, scale)
+        self.model = classes[architecture](**chosen | given)
         # Only the descriptor that spandrel makes from weights knows how the network is to be called.
         descriptor = import_spandrel().MAIN_REGISTRY.load(dict(self.model.state_dict()))
         self._sizes, self._call = descriptor.size_requirements, descriptor._call_fn
@@ -96,21 +98,19 @@ def architectures() -> dict[str, Any]:
 
 
 def _working_defaults(
-    architecture: str, taken: Mapping[str, inspect.Parameter], given: Mapping[str, Any], scale: int
+    architecture: str, defaults: Mapping[str, Any], given: Mapping[str, Any], channels: int, scale: int
 ) -> dict[str, Any]:
     """Return arguments in place of those defaults with which the class could not run at all."""
-    if (
-        "upsampler" in taken
-        and given.get("upsampler") is None
-        and taken["upsampler"].default == ""
-        and scale > 1
-    ):
+    if defaults.get("upsampler") == "" and "upsampler" not in given and scale > 1:
         # SwinIR and its kin default to denoisers, with windows of 7 that spandrel takes for JPEG models'.
-        odd = "window_size" in taken and taken["window_size"].default == 7
-        return {"upsampler": "pixelshuffle"} | ({"window_size": 8} if odd else {})
+        return {"upsampler": "pixelshuffle"} | (
+            {"window_size": 8} if defaults.get("window_size") == 7 else {}
+        )
     if architecture == "HAT" and "overlap_ratio" not in given:
         return {"window_size": 16}  # Its own 7 cannot overlap by a half.
-    return {}
+    if architecture == "DRUNet":
+        return {"in_nc": channels + 1}  # spandrel adds a map of the noise level.
+    return {"scale": [scale]} if architecture == "IPT" else {}
 
 
 def _strip_prefix(_: nn.Module, state: dict[str, Tensor], prefix: str, __: object) -> None:

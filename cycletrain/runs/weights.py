@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,8 +21,10 @@ from cycletrain.errors import Refusal, printable
 from cycletrain.files import replacing
 from cycletrain.images.pixels import Color
 from cycletrain.runs.checkpoint import RECORD_KEY, is_our_checkpoint, read_checkpoint
+from cycletrain.runs.conventions import in_names_of
+from cycletrain.runs.fitting import Fit
 from cycletrain.runs.folder import RunFolder
-from cycletrain.runs.foreign import describe_foreign
+from cycletrain.runs.foreign import describe_foreign, read_plain
 from cycletrain.runs.formats import NotOurs, require_known_format
 
 logger = logging.getLogger(__name__)
@@ -39,6 +42,8 @@ class SavedNetwork:
     state: dict[str, Tensor]
     bug: str | None = None
     """The entry of the catalogue that it was trained with."""
+    plain: bool = False
+    """Whether the file is a bare state dict, so that the rest describes the network that the user named."""
 
     def __post_init__(self) -> None:
         named = isinstance(self.node, dict) and isinstance(self.node.get("_target_"), str)
@@ -72,21 +77,27 @@ class SavedNetwork:
         return network
 
     def mismatch(self, network: nn.Module) -> str | None:
-        """Return the first reason why these weights do not fit `network`, or None."""
-        wanted = network.state_dict()
-        for key in wanted | self.state:
-            if key not in self.state:
-                return f"it has no {key}"
-            if key not in wanted:
-                return f"the network has no {key}"
-            if not nn.parameter.is_lazy(wanted[key]) and self.state[key].shape != wanted[key].shape:
-                return f"its {key} has shape {tuple(self.state[key].shape)}, not {tuple(wanted[key].shape)}"
-        return None
+        """Name the keys in which these weights do not fit `network`, or return None."""
+        return self.fit(network).faults()
 
-    def load_into(self, network: nn.Module) -> None:
-        if reason := self.mismatch(network):
-            raise Refusal(f"{self.path} does not fit the {self.role} ({type(network).__name__}): {reason}.")
-        network.load_state_dict(self.state)
+    def fit(self, network: nn.Module) -> Fit:
+        return Fit.of(in_names_of(network, self.state) if self.plain else self.state, network)
+
+    def load_into(self, network: nn.Module, *, partial: bool = False, advice: str = "") -> None:
+        """Load all the weights, or refuse. If `partial`, load those that fit and name the others.
+
+        `advice` ends the refusal, if some of them would fit.
+        """
+        fit, named = self.fit(network), f"the {self.role} ({type(network).__name__})"
+        if (faults := fit.faults()) and not (partial and fit.fitting):
+            raise Refusal(f"{self.path} does not fit {named}: {faults}.{advice if fit.fitting else ''}")
+        if faults:
+            total = len(fit.fitting) + len(fit.missing) + len(fit.misshapen)
+            logger.warning(
+                "%s gives %s %d of its %d tensors, and any others start untrained: %s.",
+                *(self.path, named, len(fit.fitting), total, fit.faults(most=None)),
+            )
+        network.load_state_dict(network.state_dict() | fit.fitting)
 
 
 def build_network(node: Config, name: str) -> nn.Module:
@@ -97,8 +108,19 @@ def build_network(node: Config, name: str) -> nn.Module:
     return network
 
 
-def read_model(path: Path, *, trust: bool = False) -> dict[str, SavedNetwork]:
-    """Read the networks in a run folder, a weights file or a checkpoint, by role, without building them."""
+def recognise(path: Path, state: dict[str, Tensor]) -> SavedNetwork:
+    """Describe a plain state dict as the generator that spandrel takes it for."""
+    return SavedNetwork(path, "generator", *describe_foreign(path, state))
+
+
+Describe = Callable[[Path, dict[str, Tensor]], SavedNetwork]
+
+
+def read_model(path: Path, *, trust: bool = False, describe: Describe = recognise) -> dict[str, SavedNetwork]:
+    """Read the networks in a run folder, a weights file or a checkpoint, by role, without building them.
+
+    `describe` says which network a plain state dict is for.
+    """
     if not path.exists():
         raise Refusal(f"{path} does not exist. A model is a run folder, a .safetensors file or a checkpoint.")
     if not path.is_dir():
@@ -114,7 +136,7 @@ def read_model(path: Path, *, trust: bool = False) -> dict[str, SavedNetwork]:
     saved: list[SavedNetwork] = []
     for file in files:
         try:
-            saved += _from_file(file, trust)
+            saved += _from_file(file, trust, describe)
         except Refusal:
             raise
         except (KeyError, TypeError, ValueError, AttributeError) as error:
@@ -136,14 +158,14 @@ def _saved_names(folder: RunFolder) -> list[str]:
     return names
 
 
-def _from_file(path: Path, trust: bool) -> list[SavedNetwork]:
+def _from_file(path: Path, trust: bool, describe: Describe) -> list[SavedNetwork]:
     suffix = path.suffix.lower()
     try:
-        if suffix not in (".pth", ".pt") or is_our_checkpoint(path):
+        if suffix not in (".pth", ".pt", ".bin") or is_our_checkpoint(path):
             return [_from_safetensors(path)] if suffix == ".safetensors" else _from_checkpoint(path)
     except NotOurs:
         pass
-    return [SavedNetwork(path, "generator", *describe_foreign(path, trust=trust))]
+    return [describe(path, read_plain(path, trust=trust))]
 
 
 def _from_safetensors(path: Path) -> SavedNetwork:

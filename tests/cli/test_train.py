@@ -29,7 +29,9 @@ from tests.support import (
 def test_every_shipped_config_trains(tmp_path, photos, choice):
     words = [choice, *needed_folders([choice], photos), "steps=1", "batch_size=1", "generator.depth=1"]
     words += ["recipe=adversarial"] if choice.startswith(("critic", "gan")) else []
-    if choice in ("generator=spandrel", "experiment=tune_losses", "experiment=texture_gpu"):
+    words += ["critic.depth=3"] if choice == "critic=vgg" else []
+    needs_spandrel = "networks.Spandrel" in (CONF_DIR / f"{choice.replace('=', '/')}.yaml").read_text()
+    if needs_spandrel or choice in ("experiment=tune_losses", "experiment=texture_gpu"):
         pytest.skip("test_spandrel.py, test_sweeps.py and losses/test_perceptual.py train these")
     run = train(tmp_path, photos, *words, "compile=false")
     assert summary(run)["steps"] == 1

@@ -1,8 +1,6 @@
 """Building one of a run's networks, trying it on a patch, and giving it its first weights."""
 
 import logging
-from dataclasses import replace
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +12,8 @@ from cycletrain.errors import Refusal
 from cycletrain.evaluation.protocol import inference
 from cycletrain.images.pixels import CHANNELS
 from cycletrain.networks import LensDegenerator, LinearDegenerator, SensorNoise, Spandrel
-from cycletrain.runs.weights import SavedNetwork, build_network, read_model
+from cycletrain.runs.weights import SavedNetwork, build_network
+from cycletrain.training.build.first_weights import read_given_weights
 from cycletrain.training.build.start import Start
 
 logger = logging.getLogger(__name__)
@@ -22,6 +21,7 @@ logger = logging.getLogger(__name__)
 # A larger patch could take all the memory, before the data has had its say on whether any image holds one.
 _LARGEST_TRIAL = 1024
 
+_PARTIAL = " To load only the tensors that fit, add partial_weights=true."
 _REMEDIES = {"degenerator": " Add degenerator=conv.", "critic": " Add critic=patch."}
 
 
@@ -47,14 +47,15 @@ def make_network(start: Start, name: str, critic_sees: str, *, learns: bool) -> 
 
 def _give_first_weights(start: Start, name: str, node: Config, network: nn.Module, learns: bool) -> None:
     settings, saved = start.settings, start.inherited.get(name)
+    partial = settings.partial_weights
     calibrated = settings.calibration and isinstance(
         network, LinearDegenerator | LensDegenerator | SensorNoise
     )
     if name in settings.weights:
-        held = read_model(Path(settings.weights[name]), trust=settings.trust)
-        replace(held.get(name) or next(iter(held.values())), role=name).load_into(network)
-    elif saved is not None and _continues(saved, node, network):
-        saved.load_into(network)
+        given = (start.given or read_given_weights(settings))[name]
+        given.load_into(network, partial=partial, advice=_PARTIAL)
+    elif saved is not None and _continues(saved, node, network, partial):
+        saved.load_into(network, partial=partial, advice=_PARTIAL)
     elif start.inherited and not calibrated:
         # A GAN usually starts from a model that had no critic.
         level = logging.INFO if name == "critic" and saved is None else logging.WARNING
@@ -63,11 +64,13 @@ def _give_first_weights(start: Start, name: str, node: Config, network: nn.Modul
         logger.warning("The %s is frozen, and untrained. Give it weights with +weights.%s=MODEL.", name, name)
 
 
-def _continues(saved: SavedNetwork, node: Config, network: nn.Module) -> bool:
+def _continues(saved: SavedNetwork, node: Config, network: nn.Module, partial: bool) -> bool:
     """Whether these weights are meant for this network. If they are, they must fit it."""
     if saved.role == "generator":
         return True
     same_class = saved.node["_target_"] == node["_target_"]
+    if partial:
+        return same_class and bool(saved.fit(network).fitting)
     return same_class and (saved.role == "degenerator" or saved.mismatch(network) is None)
 
 

@@ -1,7 +1,7 @@
 """Finds where a run starts from: nothing, another model's weights, or its own checkpoint."""
 
 import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +11,17 @@ from cycletrain.config.migrations import CHANGED_DEFAULTS
 from cycletrain.config.settings import OWN_KEYS, Settings, check_settings
 from cycletrain.config.targets import require_trust
 from cycletrain.errors import Refusal, refuse_all
+from cycletrain.images.pixels import CHANNELS
 from cycletrain.runs.checkpoint import RECORD_KEY, read_latest
 from cycletrain.runs.folder import RunFolder
-from cycletrain.runs.weights import SavedNetwork, read_model
+from cycletrain.runs.weights import SavedNetwork
 from cycletrain.scales import SCALES, SCALES_IN_WORDS
+from cycletrain.training.build.first_weights import (
+    read_given_weights,
+    read_initial_weights,
+    resized_node,
+    with_layouts_of,
+)
 
 # Folders may move. That they still hold the same training images is checked once they are read.
 _MAY_CHANGE_ON_RESUME = (
@@ -38,6 +45,8 @@ class Start:
     """Whether the checkpoint is previous.ckpt, because last.ckpt is missing or damaged."""
     leads: bool = True
     """Whether this is rank 0. Other ranks read no weights, because they are sent its weights."""
+    given: dict[str, SavedNetwork] = field(default_factory=dict)
+    """The networks of `weights`."""
 
     @property
     def step(self) -> int:
@@ -50,7 +59,9 @@ def find_start(request: Request) -> Start:
     if config.get("resume") is not None:
         return _resume(request, RunFolder(Path(str(config["resume"])).expanduser().absolute()))
     settings = check_settings(config)
-    return Start(settings) if settings.init_from is None else _fine_tune(request, settings)
+    start = Start(settings) if settings.init_from is None else _fine_tune(request, settings)
+    given = read_given_weights(start.settings)
+    return Start(with_layouts_of(start.inherited | given, start.settings), start.inherited, given=given)
 
 
 def continue_in(folder: RunFolder, request: Request, start: Start) -> Start:
@@ -62,43 +73,43 @@ def continue_in(folder: RunFolder, request: Request, start: Start) -> Start:
         if not request.chose(key):
             copy_key(key, saved, config)
     settings = check_settings(config)
-    again = Start(
-        settings, {} if checkpoint else start.inherited, checkpoint, bool(checkpoint and not is_last)
-    )
+    if checkpoint is None:
+        again = replace(start, settings=settings)
+    else:
+        again = Start(settings, checkpoint=checkpoint, fell_back=not is_last)
     _refuse_changes(again, saved)
     return again
 
 
 def _fine_tune(request: Request, settings: Settings) -> Start:
     """Start from `init_from`, with its architecture, scale and colour unless the user chose them."""
-    weights = _read_initial_weights(settings)
+    weights = read_initial_weights(settings, named=_names_a_generator(request))
     inherited: Config = {}
     for name, saved in weights.items():
         if saved.scale not in SCALES:
             raise Refusal(f"{saved.path} has scale {saved.scale}, but training needs {SCALES_IN_WORDS}.")
         for key, value in (("scale", saved.scale), ("color", saved.color)):
-            if request.chose(key) and getattr(settings, key) != value:
+            inherited[key] = getattr(settings, key) if request.chose(key) else value
+            if inherited[key] != value and not settings.partial_weights:
                 raise Refusal(
-                    f"{key} is {getattr(settings, key)}, but {saved.path} was trained with {value}."
+                    f"{key} is {inherited[key]}, but {saved.path} was trained with {value}. "
+                    "To keep the layers that fit, add partial_weights=true."
                 )
-            inherited[key] = value
-        if name in ("generator", "degenerator") and not {name, f"{name}._target_"} & request.chosen:
+        named = saved.plain or {name, f"{name}._target_"} & request.chosen
+        if name in ("generator", "degenerator") and not named:
             if not settings.trust:
                 require_trust(saved.node, saved.path, "trust=true")
-            inherited[name] = copy.deepcopy(saved.node)
+            inherited[name] = resized_node(saved, inherited["scale"], CHANNELS[inherited["color"]])
             for key in request.chosen:
                 if is_under(key, [name]):
                     copy_key(key, settings.stored(), inherited)
     return Start(check_settings(request.resolved(inherited)), weights)
 
 
-def _read_initial_weights(settings: Settings) -> dict[str, SavedNetwork]:
-    if settings.init_from is None:
-        return {}
-    path = Path(settings.init_from)
-    if path.name == "bicubic" and not path.exists():
-        raise Refusal("init_from is bicubic, which has no weights. Name a run folder or a weights file.")
-    return read_model(path, trust=settings.trust)
+def _names_a_generator(request: Request) -> bool:
+    """Whether the user says which generator to train. spandrel's `arguments` alone adjust the file's own."""
+    keys = [key for key in request.chosen if is_under(key, ["generator"])]
+    return any(not is_under(key, ["generator.arguments"]) for key in keys)
 
 
 def _resume(request: Request, folder: RunFolder) -> Start:
@@ -129,7 +140,9 @@ def _resume(request: Request, folder: RunFolder) -> Start:
             f"Start a new one from its weights with init_from={folder.path}."
         )
     else:
-        start = Start(settings, _read_initial_weights(settings))
+        start = Start(
+            settings, read_initial_weights(settings, named=True), given=read_given_weights(settings)
+        )
     _refuse_changes(start, saved if start.checkpoint is None else start.checkpoint[RECORD_KEY]["config"])
     return start
 
