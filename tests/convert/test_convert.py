@@ -31,6 +31,7 @@ def trained(folder, options, *overrides):
     return metrics(folder / "run")
 
 
+@pytest.mark.slow
 def test_a_converted_run_follows_the_schedule_and_scores_each_set(tmp_path, pairs):
     val = {"type": "PairedImageDataset", "dataroot_gt": str(pairs[0]), "dataroot_lq": str(pairs[1])}
     options = merged(
@@ -42,7 +43,7 @@ def test_a_converted_run_follows_the_schedule_and_scores_each_set(tmp_path, pair
     )
     demo = ("data.hr=null", "data.lr=null")  # The validation photos may not also be trained on.
     rows = trained(tmp_path, options, *demo)
-    rates = [row["generator/learning_rate"] for row in rows if "generator/learning_rate" in row]
+    rates = [row["train/generator/learning_rate"] for row in rows if "train/generator/learning_rate" in row]
     assert rates == pytest.approx([5e-5, 1e-4, 1e-4, 5e-5])
     assert rows[-1]["val/Urban_100/psnr"] == pytest.approx(rows[-1]["val/psnr"], abs=1e-3)
     assert yaml.safe_load((tmp_path / "run/config.yaml").read_text())["monitor"] == "val/rgb_psnr"
@@ -51,21 +52,26 @@ def test_a_converted_run_follows_the_schedule_and_scores_each_set(tmp_path, pair
 
 def test_a_file_of_trainner_redux_trains_with_every_loss(tmp_path, pairs):
     row = trained(tmp_path, redux(*pairs))[0]
-    assert all(row[f"generator/{name}"] > 0 for name in ("pixel", "ms_ssim", "focal_frequency", "color"))
-    assert math.isfinite(row["generator/ldl"])
+    assert all(
+        row[f"train/generator/{name}"] > 0 for name in ("pixel", "ms_ssim", "focal_frequency", "color")
+    )
+    assert math.isfinite(row["train/generator/ldl"])
     config = yaml.safe_load((tmp_path / "run/config.yaml").read_text())
     assert (config["batch_size"], config["accumulate"], config["max_norm"]) == (2, 2, 10)
     assert (config["generator"]["width"], config["generator"]["depth"]) == (8, 8)
     assert config["losses"]["generator"]["pixel"]["loss"]["epsilon"] == pytest.approx(1e-6)
 
 
+@pytest.mark.slow
 def test_a_gan_trains_on_made_lr_from_a_list(tmp_path, photos):
     (tmp_path / "meta.txt").write_text("astronaut.png\nchelsea.png (101,115,3)\ncoffee.png\n")
     dataset = {"train": {"meta_info": str(tmp_path / "meta.txt")}}
     options = merged(
         real_esrgan(photos, 2), datasets=dataset, train={"perceptual_opt": None, "total_iter": 2}
     )
-    assert trained(tmp_path, options)[0]["critic/adversarial"] == pytest.approx(2 * math.log(2), abs=0.05)
+    assert trained(tmp_path, options)[0]["train/critic/adversarial"] == pytest.approx(
+        2 * math.log(2), abs=0.05
+    )
     listed = (tmp_path / "experiment/mine.images.txt").read_text().splitlines()[:-1]
     assert listed == [str(photos / f"{name}.png") for name in ("astronaut", "chelsea", "coffee")]
 
