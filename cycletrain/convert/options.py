@@ -67,7 +67,7 @@ class Options:
 
     def text(self, key: str, default: Any = REQUIRED) -> Any:
         value = self.value(key, default)
-        if key in self and (isinstance(value, bool | list | dict) or value == ""):
+        if key in self and (isinstance(value, bool | list | dict) or value == "" or "\0" in str(value)):
             raise self.wrong(key, "text")
         return str(value) if key in self else value
 
@@ -76,7 +76,9 @@ class Options:
         value = self.value(key, default)
         if not isinstance(value, list):
             return [self.text(key)]
-        if key in self and not (value and all(isinstance(item, str) and item for item in value)):
+        if key in self and not (
+            value and all(isinstance(item, str) and item and "\0" not in item for item in value)
+        ):
             raise self.wrong(key, "text, or a list of texts")
         return value
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import yaml
 
+from cycletrain.config.defaults import CONF_DIR
 from cycletrain.convert.experiment import Experiment, convert_options
 from cycletrain.convert.options import Account, Reference, read_options
 from cycletrain.errors import Refusal, printable
@@ -21,6 +22,8 @@ def convert(options: Path, output: Path, *, overwrite: bool = False) -> Account:
     """Write the experiment, and beside it the list of training images if the option file names one."""
     if output.suffix != ".yaml":
         raise Refusal(f"{output} must end in .yaml, because Hydra reads no other configs.")
+    if (CONF_DIR / "experiment" / output.name).exists():
+        raise Refusal(f"cycletrain has an experiment called {output.stem} already. Name another output.")
     list_file = output.with_suffix(".images.txt")
     try:
         experiment = convert_options(read_options(options), list_file)

@@ -160,6 +160,7 @@ def test_a_loss_that_their_model_ignores_is_not_added(tmp_path):
         ("train: !!float many\n", "not valid YAML"),
         ("train: &loop [*loop]\n", "contains itself"),
         (merged(edsr(), train=None), "no `train` section"),
+        (edsr("a\0b"), "dataroot_gt is"),
         (merged(edsr(), scale=5), "scale is 5"),
         (merged(edsr(), network_g="EDSR"), "network_g is 'EDSR', but must be a section"),
         (merged(edsr(), network_g={"upscale": 2}), "network_g.upscale is 2"),
@@ -201,3 +202,4 @@ def test_only_an_unedited_result_is_replaced(tmp_path):
     source = (tmp_path / "theirs.yml").rename(tmp_path / "theirs.yaml")
     assert "the option file itself" in refusal("convert", source, source, "--overwrite")
     assert "must end in .yaml" in refusal("convert", source, tmp_path / "mine.yml")
+    assert "called div2k already" in refusal("convert", source, tmp_path / "div2k.yaml")
