@@ -102,12 +102,21 @@ class LPIPSLoss(nn.Module):
     def __init__(self, weights: str | None = None) -> None:
         super().__init__()
         require_torchvision()
-        self.network = lpips_network(load_vgg("vgg16", weights, "weights"))
+        self.network: Any = lpips_network(load_vgg("vgg16", weights, "weights"))
 
     def forward(self, prediction: Tensor, target: Tensor) -> Tensor:
         require_images("LPIPSLoss", prediction, 16)
         with torch.autocast(prediction.device.type, enabled=False):
-            return self.network(*_as_rgb(prediction, target), normalize=True).mean()
+            # torchmetrics' own forward defines a class at each call, which keeps a step off the fast path.
+            both = [self.network.scaling_layer(2 * images - 1) for images in _as_rgb(prediction, target)]
+            distances = []
+            for block, calibration in zip(self.network.net.children(), self.network.lins, strict=True):
+                both = [block(features) for features in both]
+                ours, theirs = (
+                    features / (features.square().sum(1, keepdim=True) + 1e-8).sqrt() for features in both
+                )
+                distances.append(calibration((ours - theirs).square()).mean())
+            return torch.stack(distances).sum()
 
 
 class DISTSLoss(nn.Module):

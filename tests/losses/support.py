@@ -43,7 +43,7 @@ def assert_sound(loss, least, colors=(1, 3)):
     def in_parts(a, b):
         return (loss(a[:1], b[:1]) + loss(a[1:], b[1:])) / 2
 
-    assert_same_loss(loss, in_parts, prediction, target, tolerance=1e-4)
+    assert_same_loss(loss, in_parts, prediction, target, tolerance=1e-3)  # DISTS rounds at 1e-4.
     with torch.autocast("cpu", torch.bfloat16):
         mixed = loss(prediction.bfloat16(), target)
     assert mixed == loss(prediction.bfloat16().float(), target)

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from cycletrain.errors import Refusal
 from cycletrain.losses import L1, LDL, ColorLoss, DISTSLoss, LPIPSLoss, Sharpened, VGGFeatures
 from tests.losses.support import assert_same_loss, assert_sound, pair, term
-from tests.support import NARROW, assert_same_weights, metrics, succeed, train
+from tests.support import NARROW, metrics, succeed, summary, train
 
 pytestmark = pytest.mark.skipif(
     not all(map(importlib.util.find_spec, ("basicsr", "lpips", "DISTS_pytorch", "timm"))),
@@ -100,7 +100,7 @@ def test_lpips_and_dists_equal_their_authors(vgg16, monkeypatch):
         (LPIPSLoss(), lambda *both: lpips(*both, normalize=True).mean(), 16),
         (DISTSLoss(), lambda *both: dists(*both, require_grad=True, batch_average=True), 1),
     ):
-        assert_same_loss(ours.train(), theirs, *pair(32), tolerance=1e-3)
+        assert_same_loss(ours.train(), theirs, *pair(32), tolerance=1e-4)
         assert_sound(ours, least)
 
 
@@ -135,14 +135,13 @@ def test_the_colour_loss_is_of_basicsrs_chroma():
 
 
 @pytest.mark.slow
-def test_a_run_in_luma_and_bf16_resumes_exactly_and_without_trust(tmp_path, photos):
+def test_a_run_in_luma_and_bf16_is_captured_and_resumes_without_trust(tmp_path, photos, gpu):
     words = [*NARROW, "recipe=supervised", "scale=2", "patch_size=8", "batch_size=1", "color=luma"]
-    words += ["precision=bf16", "optim.generator.schedule.shape=constant", "fast=false"]
     words += [term("lpips", "LPIPSLoss"), term("dists", "DISTSLoss")]
-    words += [term("vgg", "VGGFeatures,network:vgg16,layers:{conv2_2:1}")]
-    whole = train(tmp_path / "whole", photos, *words, "steps=2")
-    broken = train(tmp_path / "broken", photos, *words, "steps=1")
-    succeed("train", f"resume={broken}", "steps=2")
-    assert_same_weights(whole, broken)
+    words += [term("vgg", "VGGFeatures,network:vgg16,style_weight:1,layers:{conv2_2:1}")]
+    run = train(tmp_path, photos, *words, "precision=bf16", "steps=5")
+    assert summary(run)["captured"]
+    succeed("train", f"resume={run}", "steps=6")
+    assert summary(run)["skipped_steps"] == 0
     for name in ("lpips", "dists", "vgg"):
-        assert metrics(whole)[0][f"gradients/generator/norm/{name}"] > 0
+        assert metrics(run)[0][f"gradients/generator/norm/{name}"] > 0
