@@ -61,6 +61,7 @@ class Request:
         plain = _plain(displace_rivals(config, named), resolve=False)
         chosen = named.intersection(_all_keys(config)).union(differences(plain, default_config()))
         chosen |= FileConfigSource.stated
+        chosen -= {"data.val_sets"} - named  # Naming one set on resume leaves the run's others.
         choices = {
             group: name
             for group, name in own["runtime"]["choices"].items()

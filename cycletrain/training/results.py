@@ -64,8 +64,11 @@ def describe_scores(scores: Mapping[str, float], monitor: str, made_lr: bool) ->
         return ", ".join(f"{name} {value:.4g}" for name, value in scores.items()) or "no validation"
     others = dict.fromkeys([*(f"val/{name}" for name in PERCEPTUAL), monitor])
     shown = [name for name in others if name in scores and name not in ("val/psnr", "val/ssim")]
-    of_sets = [name for name in scores if name.endswith("/psnr") and baseline_of(name) in scores]
-    shown += [name for name in of_sets if name not in (*shown, "val/psnr")]
+    of_sets = [
+        name
+        for name in scores
+        if name.count("/") > 1 and (name.endswith("/psnr") or name == monitor) and baseline_of(name) in scores
+    ]
     baselines = "; ".join(
         f"{name}: {scores[f'{prefix}psnr']:.2f} dB, {scores[f'{prefix}ssim']:.4f}"
         for prefix, name in (("val/bicubic_", "bicubic"), ("val/linear_", "linear filter"))
@@ -73,8 +76,9 @@ def describe_scores(scores: Mapping[str, float], monitor: str, made_lr: bool) ->
     )
     return (
         f"PSNR {scores['val/psnr']:.2f} dB, SSIM {scores['val/ssim']:.4f} ({baselines})"
-        + "".join(f", {_beside_bicubic(scores, name)}" for name in shown)
+        + "".join(f", {_beside_bicubic(scores, name)}" for name in shown if name not in of_sets)
         + ", on LR that its own degenerator made, not on real LR" * made_lr
+        + "".join(f"; {_beside_bicubic(scores, name)}" for name in of_sets)
     )
 
 

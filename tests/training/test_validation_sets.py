@@ -126,10 +126,12 @@ def test_each_snapshot_is_a_model(trained, sets):
 
 
 @pytest.mark.slow
-def test_a_resume_from_an_earlier_checkpoint_loses_no_snapshot(tmp_path, trained):
+def test_a_resume_from_an_earlier_checkpoint_loses_no_snapshot_and_no_set(tmp_path, trained, sets):
     run, _ = trained
     back = go_back(run, tmp_path / "back")
-    succeed("train", f"resume={back}", f"run_dir={tmp_path / 'copy'}", "keep_every=5")
+    more = "keep_every=5", f"data.val_sets.new.hr={sets}/hr"
+    succeed("train", f"resume={back}", f"run_dir={tmp_path / 'copy'}", *more)
+    assert {"Seen_psnr", "real_psnr", "new_psnr"} <= summary(tmp_path / "copy").keys()
     assert snapshots(tmp_path / "copy") == ["2", "5"]
     succeed("train", f"resume={back}", "steps=8")  # The longer run has other rates.
     assert snapshots(back) == ["2", "4", "4-earlier-1", "6", "6-earlier-1", "8"]
