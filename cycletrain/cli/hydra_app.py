@@ -14,7 +14,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from cycletrain.cli.train import add_arguments
-from cycletrain.config.app import hydra_app, start
+from cycletrain.config.app import hydra_app, show, start
 from cycletrain.config.compose import Request, compose, prepare_overrides
 from cycletrain.config.overrides import starts_from_saved
 from cycletrain.errors import Refusal
@@ -99,7 +99,7 @@ def _print(app: "Hydra", name: str, arguments: argparse.Namespace) -> bool:
             root.level, root.handlers = level, handlers
     elif arguments.cfg:
         words = prepare_overrides(app.config_loader, name, arguments.overrides, sweep=False)
-        app.show_cfg(name, words, arguments.cfg, arguments.package, arguments.resolve)
+        show(app, name, words, arguments.cfg, arguments.package, arguments.resolve)
     else:
         return False
     return True

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar, cast
+from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 import yaml
 from hydra import initialize_config_dir
@@ -32,7 +32,7 @@ from cycletrain.config.keys import Config
 from cycletrain.config.migrations import migrate
 from cycletrain.config.overrides import explain, key_of
 from cycletrain.config.references import keys_named_in
-from cycletrain.config.schedules import Argument, schedule_arguments
+from cycletrain.config.schedules import Argument, drop_replaced_arguments, schedule_arguments
 from cycletrain.errors import Refusal, cause_of, refuse_all
 from cycletrain.patching import replaced
 
@@ -165,6 +165,19 @@ def start(app: "Hydra", config: DictConfig, task: TaskFunction, *, sweep: bool) 
         replaced(JobReturn, "return_value", return_value.getter(read_silently)),
     ):
         (app.multirun if sweep else app.run)(config.hydra.job.config_name, task, [])
+
+
+def show(app: "Hydra", name: str, words: list[str], part: str, package: str | None, resolve: bool) -> None:
+    """Print a config for `--cfg`, with its schedules as a job gets them. Hydra composes it by itself."""
+    compose = app.compose_config
+
+    def compose_as_for_a_job(**arguments: Any) -> DictConfig:
+        config = compose(**arguments)
+        drop_replaced_arguments(config, FileConfigSource.schedules, words)
+        return config
+
+    with replaced(app, "compose_config", compose_as_for_a_job):
+        app.show_cfg(name, words, part, package, resolve)
 
 
 def _is_stored(config: DictConfig, folder: Path) -> bool:

@@ -131,8 +131,6 @@ def compose(app: "Hydra", name: str, overrides: list[str], *, multirun: bool) ->
     config.hydra.mode = RunMode.MULTIRUN if sweep else RunMode.RUN
     if name != "train" and not {"steps", "data", "optim", "wandb", "run_dir"} <= set(config):
         raise Refusal(f"{name} lacks keys that every run needs. {NO_DEFAULTS}")
-    if not sweep:  # Now too, so that `--cfg` shows what a job gets.
-        drop_replaced_arguments(config, FileConfigSource.schedules, words)
     (_place_sweep if sweep else _place_run)(config)
     return config
 

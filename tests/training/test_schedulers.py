@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import yaml
 from lightning.pytorch import Trainer
 from torch.optim import lr_scheduler
 
@@ -127,6 +128,11 @@ def test_a_scheduler_sheds_the_arguments_of_the_one_it_replaces(tmp_path, photos
     chosen = experiment(tmp_path, f"{{_target_: {HOME}.MultiStepLR, milestones: [2]}}")
     succeed(*tiny(tmp_path / "run", photos, *LEAN, "steps=1", *words), *chosen[2:], *chosen[:2])
     assert saved_config(tmp_path / "run")["optim"]["generator"]["schedule"] == expected
+
+
+def test_the_printed_config_has_the_scheduler_as_a_job_gets_it():
+    printed = succeed("train", override(COSINE), "--cfg", "job", "--package", KEY).out
+    assert yaml.safe_load(printed) == {"_target_": f"{HOME}.CosineAnnealingLR", "T_max": 5}
 
 
 def test_an_argument_that_a_file_gives_to_the_wrong_scheduler_is_refused(tmp_path, photos):
