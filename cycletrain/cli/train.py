@@ -21,9 +21,12 @@ examples:
 
 groups:
   recipe       cycle, round_trip, supervised, dual, few_pairs, unpaired, adversarial, texture, cyclegan
-  generator    small, compact, edsr, rrdb, spandrel
+  generator    small, compact, edsr, rrdb, spandrel, dat, dat_2, dat_light, dat_s, drct, drct_l, esrgan,
+               esrgan_lite, hat_l, hat_m, hat_s, omnisr, plksr, plksr_tiny, realplksr, realplksr_large,
+               realplksr_tiny, safmn, safmn_l, span, span_s, superultracompact, swin2sr_l, swin2sr_m,
+               swin2sr_s, swinir_l, swinir_m, swinir_s, ultracompact
   degenerator  conv, linear, linear_wide, blur, calibrated, lens
-  critic       patch, unet, texture, detail
+  critic       patch, unet, vgg, texture, detail
   gan          non_saturating, hinge, least_squares, relativistic, wgan_gp
   degradation  classic, realesrgan
   experiment   overfit, div2k, speedrun_cpu, speedrun_gpu, texture_cpu, texture_gpu, tune_losses,

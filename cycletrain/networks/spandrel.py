@@ -46,7 +46,11 @@ class Spandrel(nn.Module):
         self.model = classes[architecture](**chosen | given)
         # Only the descriptor that spandrel makes from weights knows how the network is to be called.
         descriptor = import_spandrel().MAIN_REGISTRY.load(dict(self.model.state_dict()))
+        if descriptor.purpose == "Inpainting":
+            raise Refusal(f"{architecture} is for inpainting, and needs a mask that no recipe has.")
         self._sizes, self._call = descriptor.size_requirements, descriptor._call_fn
+        # spandrel's calls of these, which add a map of the noise level or cut tiles, take one image only.
+        self._one_at_a_time = architecture in ("DRUNet", "IPT") or given.get("mode") == "FDnCNN"
         self.register_state_dict_post_hook(_strip_prefix)
         self.register_load_state_dict_pre_hook(_add_prefix)
 
@@ -56,7 +60,9 @@ class Spandrel(nn.Module):
         # Always a copy: RCAN multiplies its input in place, and in a cycle that input is also a target.
         images = padded(lr, right, bottom) if right or bottom else lr.clone()
         with nullcontext() if self.training else self._fusing_in_place():
-            output = self._call(self.model, images)
+            batches = images.split(1) if self._one_at_a_time else [images]
+            outputs = [self._call(self.model, batch) for batch in batches]
+        output = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
         scale = output.shape[-1] // images.shape[-1]
         return output[..., : height * scale, : width * scale]
 

@@ -164,3 +164,8 @@ def test_esrgans_old_names_load_into_rrdb(tmp_path, scale):
     image = photo_tensor(side=9)
     expected = spandrel.ModelLoader().load_from_file(file)(image)
     torch.testing.assert_close(saved.rebuild(trust=False)(image).clamp(0, 1), expected)
+
+
+def test_a_denoiser_with_a_noise_map_takes_a_batch():
+    denoiser, images = Spandrel("DRUNet", 3, 1, {"nc": [4, 8, 16, 32]}), photo_tensor(side=10)
+    torch.testing.assert_close(denoiser(images)[1:], denoiser(images[1:]))

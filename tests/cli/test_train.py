@@ -1,5 +1,6 @@
 """The command line and Hydra."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -42,7 +43,7 @@ def test_every_shipped_config_trains(tmp_path, photos, choice):
 
 
 def test_the_help_lists_every_shipped_config():
-    lines = succeed("train", "--help").out.splitlines()
+    lines = re.sub(r",\n +(?!or )(?=\w)", ", ", succeed("train", "--help").out).splitlines()
     rows = {words[0]: words[1:] for line in lines if (words := line.replace(",", "").split())}
     for group in (each for each in CONF_DIR.iterdir() if each.is_dir()):
         assert set(rows[group.name]) == {path.stem for path in group.glob("*.yaml")}
