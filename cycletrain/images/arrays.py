@@ -1,6 +1,6 @@
 """Images as integer arrays. Importing this needs no torch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol, TypeAlias
 
 import numpy as np
@@ -43,6 +43,8 @@ class Picture:
     icc_profile: bytes | None = None
     unread: str = ""
     """What else the file holds, such as `5 frames`."""
+    colour_chunks: dict[bytes, bytes] = field(default_factory=dict)
+    """PNG's chunks that describe the colour space, such as `gAMA`, by name."""
 
     @property
     def colour(self) -> Pixels:
@@ -61,6 +63,10 @@ def to_8_bits(pixels: Pixels) -> Pixels:
     if pixels.dtype == np.uint8:
         return pixels
     return ((pixels.astype(np.uint32) + 128) // 257).astype(np.uint8)
+
+
+def to_16_bits(pixels: Pixels) -> Pixels:
+    return pixels if pixels.dtype == np.uint16 else pixels.astype(np.uint16) * np.uint16(257)
 
 
 def narrow(pixels: Pixels) -> Pixels:

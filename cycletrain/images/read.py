@@ -13,7 +13,8 @@ from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from cycletrain.errors import Refusal
 from cycletrain.images.archive import File
-from cycletrain.images.arrays import Picture, Pixels
+from cycletrain.images.arrays import Picture, Pixels, split_alpha
+from cycletrain.images.colour_space import colour_chunks
 from cycletrain.images.listing import FORMATS, HEIF_SUFFIXES
 
 MOST_PIXELS = 250_000_000
@@ -65,12 +66,14 @@ _OWN_LIMIT = _OwnLimit()
 
 def read_image(path: File) -> Pixels:
     """The upright image at its own depth, as RGB or grey. Alpha is dropped."""
-    return read_picture(path).colour
+    return split_alpha(samples_of(read_decoded(path)[0]))[0]
 
 
 def read_picture(path: File) -> Picture:
-    decoded, profile, unread = read_decoded(path)
-    return Picture(samples_of(decoded), profile, unread)
+    with _opened(path) as (image, content):
+        chunks = colour_chunks(image, content)
+        decoded, profile, unread = _fields(image, content)
+        return Picture(samples_of(decoded), profile, unread, chunks)
 
 
 def read_decoded(path: File) -> tuple[Image.Image | Pixels, bytes | None, str]:
@@ -78,11 +81,21 @@ def read_decoded(path: File) -> tuple[Image.Image | Pixels, bytes | None, str]:
 
     Copying them to an array adds a tenth to the time, which a caller that needs only a few can save.
     """
+    with _opened(path) as (image, content):
+        return _fields(image, content)
+
+
+@contextmanager
+def _opened(path: File) -> Iterator[tuple[Image.Image, bytes]]:
     with _naming(path):
         content = path.read_bytes()
         with _open(io.BytesIO(content), path) as image:
-            unread, decoded = _unread(image), _decode(image, content)
-            return decoded, _fitting(image.info.get("icc_profile"), decoded), unread
+            yield image, content
+
+
+def _fields(image: Image.Image, content: bytes) -> tuple[Image.Image | Pixels, bytes | None, str]:
+    unread, decoded = _unread(image), _decode(image, content)
+    return decoded, _fitting(image.info.get("icc_profile"), decoded), unread
 
 
 def samples_of(decoded: Image.Image | Pixels) -> Pixels:

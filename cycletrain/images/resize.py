@@ -32,6 +32,22 @@ def bicubic_up(pixels: Pixels, scale: int) -> Pixels:
     return round_like(pixels, _resample_rows(values, len(values) * scale).swapaxes(0, 1))
 
 
+def bicubic_to(pixels: Pixels, height: int, width: int) -> Pixels:
+    """Resize to any size, with antialiasing along an axis that shrinks. It rounds once, at the end."""
+    if pixels.shape[:2] == (height, width):
+        return pixels
+    result = np.empty((height, width, pixels.shape[2]), pixels.dtype)
+    for rows, block in _blocks(pixels, height):
+        result[rows] = round_like(pixels, _resample_rows(block.swapaxes(0, 1), width)).swapaxes(0, 1)
+    return cast(Pixels, result)
+
+
+def cubic_weights(offsets: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Return the weights of taps at these offsets from a pixel, a row for each pixel. Each row sums to 1."""
+    weights = _keys_cubic(offsets)
+    return weights / weights.sum(axis=1, keepdims=True)
+
+
 def _resample_rows(values: NDArray[np.number], rows: int) -> NDArray[np.float64]:
     result = np.empty((rows, *values.shape[1:]))
     for place, block in _blocks(values, rows):
@@ -48,8 +64,7 @@ def _blocks(values: NDArray[np.number], rows: int) -> Iterator[tuple[slice, NDAr
     for start in range(0, rows, _BLOCK):
         block = centres[start : start + _BLOCK]
         taps = np.arange(math.floor(block[0] - 2 * stretch), math.ceil(block[-1] + 2 * stretch) + 1)
-        weights = _keys_cubic((block[:, None] - taps) / stretch)
-        weights /= weights.sum(axis=1, keepdims=True)
+        weights = cubic_weights((block[:, None] - taps) / stretch)
         # Symmetric padding: past an edge, the image runs backwards from the edge pixel itself.
         folded = taps % (2 * length)
         sources = values[np.minimum(folded, 2 * length - 1 - folded)]

@@ -11,6 +11,7 @@ from PIL import ExifTags, Image
 
 from cycletrain.errors import Refusal
 from cycletrain.images.arrays import Picture
+from cycletrain.images.colour_space import changes_the_look
 
 _BY_PILLOW = {".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP", ".bmp": "BMP"}
 WRITTEN_SUFFIXES = (".png", ".tif", ".tiff", *_BY_PILLOW)
@@ -58,7 +59,10 @@ def encode(picture: Picture, path: Path) -> bytes:
 
 def require_room(picture: Picture, path: Path) -> None:
     """Refuse a format that would drop part of the picture."""
-    kind = _BY_PILLOW.get(path.suffix.lower())
+    kind, chunks = _BY_PILLOW.get(path.suffix.lower()), picture.colour_chunks
+    if path.suffix.lower() != ".png" and changes_the_look(chunks, has_profile=bool(picture.icc_profile)):
+        names = ", ".join(name.decode() for name in chunks)
+        raise Refusal(f"{path} would lose the input's colour space ({names}). Name a .png file.")
     dropped = {
         "16 bits": kind is not None and picture.samples.dtype != np.uint8,
         "alpha": kind in ("JPEG", "BMP") and picture.samples.shape[2] % 2 == 0,
@@ -90,6 +94,7 @@ def _png(picture: Picture) -> bytes:
 
     content = memoryview(imagecodecs.png_encode(np.ascontiguousarray(picture.samples), level=3))
     chunks = _chunk(b"tEXt", _SIGNATURE)
+    chunks += b"".join(_chunk(kind, data) for kind, data in picture.colour_chunks.items())
     if picture.icc_profile:
         chunks += _chunk(b"iCCP", b"ICC profile\0\0" + zlib.compress(picture.icc_profile))
     return b"".join([content[:_PNG_HEADER_END], chunks, content[_PNG_HEADER_END:]])

@@ -14,18 +14,21 @@ from cycletrain.evaluation.resizer import Resizer
 from cycletrain.files import replacing
 from cycletrain.images.listing import FORMATS, Listing, list_folder
 from cycletrain.images.read import dark_warning, read_picture
+from cycletrain.images.resize import bicubic_to
 from cycletrain.images.write import WRITTEN_SUFFIXES, encode, require_room
+from cycletrain.inference.size import OutputSize
 from cycletrain.runs.outputs import require_replaceable
 
 logger = logging.getLogger(__name__)
 
-MOST_OUTPUT_PIXELS = 1_000_000_000
-
 
 def convert_files(
-    resizer: Resizer, source: Path, target: Path, tile: int | None, *, overwrite: bool
+    resizer: Resizer, source: Path, target: Path, tile: int | None, size: OutputSize | None, *, overwrite: bool
 ) -> list[str]:
-    """The problems of a folder's files, each of which is logged as it is met. A lone file's is raised."""
+    """Return the problems of a folder's files, each of which is logged as it is met. A lone file's is raised.
+
+    `size` is for enlarging, and None for shrinking.
+    """
     if not source.exists():
         raise Refusal(f"{source} does not exist.")
     tree = source.is_dir()
@@ -39,7 +42,7 @@ def convert_files(
         for done, (path, output) in enumerate(jobs.items()):
             bar.set_description_str(f"{done + 1}/{len(jobs)}", refresh=False)
             try:
-                _convert(resizer, path, output, tile, lambda share: bar.update(share * 0.9))
+                _convert(resizer, path, output, tile, size, lambda share: bar.update(share * 0.9))
                 written += 1
             except Refusal as refusal:
                 if not tree:
@@ -54,7 +57,7 @@ def convert_files(
 
 
 def _convert(
-    resizer: Resizer, path: Path, output: Path, tile: int | None, advance: Callable[[float], object]
+    resizer: Resizer, path: Path, output: Path, tile: int | None, size: OutputSize | None, advance: Callable[[float], object]
 ) -> None:
     picture = read_picture(path)
     if picture.unread:
@@ -65,17 +68,17 @@ def _convert(
     if picture.samples.itemsize == 2 and 0 < (peak := int(picture.colour.max())) < 2**12:
         logger.warning("%s", dark_warning(str(path), peak))
     require_room(picture, output)
-    height, width = picture.samples.shape[:2]
-    if resizer.enlarges and height * width * resizer.scale**2 > MOST_OUTPUT_PIXELS:
-        raise Refusal(
-            f"{path} is {width}x{height}, but a result may have {MOST_OUTPUT_PIXELS // 10**6} megapixels."
-        )
+    height, width, channels = picture.samples.shape
     try:
+        sides = size.of(height, width, resizer.scale) if size else None
         # Seeded by the name, so that an image gets the same noise whatever else is in the folder.
         samples = resizer(
             picture.samples, tile=tile, seed=zlib.crc32(os.fsencode(path.stem)), advance=advance
         )
-        content = encode(replace(picture, samples=samples), output)
+        if samples.shape[2] != channels and picture.icc_profile:
+            logger.warning("The model coloured %s, so the result lacks its profile, which is for grey.", path)
+            picture = replace(picture, icc_profile=None)
+        content = encode(replace(picture, samples=bicubic_to(samples, *sides) if sides else samples), output)
         output.parent.mkdir(parents=True, exist_ok=True)
     except (Refusal, MemoryError, OSError) as error:
         raise Refusal(f"{path} cannot be resized: {str(error).rstrip('.') or 'out of memory'}.") from error

@@ -1,5 +1,6 @@
 """Writing a model for other tools."""
 
+import io
 import logging
 from dataclasses import replace
 from pathlib import Path
@@ -11,14 +12,12 @@ from cycletrain.errors import Refusal
 from cycletrain.files import replacing
 from cycletrain.inference.onnx_export import to_onnx
 from cycletrain.inference.opening import OpenedModel
+from cycletrain.inference.spandrel_check import ESRGAN_GROWTH, why_spandrel_differs
 from cycletrain.networks import RRDB
-from cycletrain.runs.outputs import require_replaceable
+from cycletrain.runs.outputs import PTH_SIGNATURE, require_replaceable
 from cycletrain.runs.weights import SavedNetwork, build_network
 
 logger = logging.getLogger(__name__)
-
-# spandrel does not read this from the weights.
-_ESRGAN_GROWTH = 32
 
 
 def export(
@@ -27,14 +26,18 @@ def export(
     *,
     trust: bool,
     overwrite: bool,
+    any_weights: bool = False,
     blend: float | None = None,
     blend_with: str | None = None,
 ) -> None:
+    """Write the model in the format that `output`'s suffix names, if other tools will give its picture."""
     if model == "bicubic":
         raise Refusal("bicubic has no weights to export. Name a run folder or a weights file.")
     suffix = output.suffix.lower()
-    if suffix not in (".safetensors", ".onnx"):
-        raise Refusal(f"{output} must end in .safetensors or .onnx.")
+    if suffix not in (".safetensors", ".pth", ".onnx"):
+        raise Refusal(f"{output} must end in .safetensors, .pth or .onnx.")
+    if any_weights and suffix == ".onnx":
+        raise Refusal("--any-weights is for .safetensors and .pth. An ONNX file is always checked.")
     opened = OpenedModel(model, None, trust=trust)
     opened.blend(blend, blend_with)
     saved = opened.choose("generator", "degenerator")
@@ -45,22 +48,32 @@ def export(
     if suffix == ".onnx":
         content = to_onnx(network, saved)
     else:
-        content = (_as_esrgan(saved, network) if isinstance(network, RRDB) else saved).encode()
+        saved = _as_esrgan(saved, network) if isinstance(network, RRDB) else saved
+        if saved.role == "generator" and not any_weights and (reason := why_spandrel_differs(saved, network)):
+            raise Refusal(
+                f"{output} would not give this model's picture in chaiNNer or ComfyUI: {reason}. Export to "
+                ".onnx, or add --any-weights if the file is for cycletrain or your own code."
+            )
+        content = _as_pth(saved) if suffix == ".pth" else saved.encode()
     output.parent.mkdir(parents=True, exist_ok=True)
     with replacing(output) as file:
         file.write(content)
     logger.info("Wrote the %s (x%d, %s) to %s.", saved.role, saved.scale, saved.color, output)
 
 
+def _as_pth(saved: SavedNetwork) -> bytes:
+    """Return the weights alone, under the key that BasicSR uses."""
+    buffer = io.BytesIO()
+    torch.save({"params": {key: value.cpu().contiguous() for key, value in saved.state.items()}}, buffer)
+    # A zip archive ends with its comment's length. Loaders skip a comment, but some trip over a second key.
+    return buffer.getvalue()[:-2] + len(PTH_SIGNATURE).to_bytes(2, "little") + PTH_SIGNATURE
+
+
 def _as_esrgan(saved: SavedNetwork, network: RRDB) -> SavedNetwork:
     """The same function, in the one shape that other tools expect."""
-    if saved.scale in (1, 3) or network.growth > _ESRGAN_GROWTH:
-        logger.warning(
-            "spandrel reads no RRDB of scale 1 or 3, or with a growth above 32. For chaiNNer, export "
-            "to .onnx."
-        )
+    if saved.scale in (1, 3) or network.growth >= ESRGAN_GROWTH:
         return saved
-    node = saved.node | {"growth": _ESRGAN_GROWTH} if network.growth < _ESRGAN_GROWTH else saved.node
+    node = saved.node | {"growth": ESRGAN_GROWTH}
     shapes = build_network(node, saved.role).state_dict()
     state = {key: _widened(value, shapes[key], network) for key, value in saved.state.items()}
     return replace(saved, node=node, state=state)
@@ -74,6 +87,6 @@ def _widened(value: Tensor, like: Tensor, network: RRDB) -> Tensor:
         return wide
     width = network.conv_first.out_channels
     grown = torch.arange(max(value.shape[1] - width, 0))
-    places = width + grown // network.growth * _ESRGAN_GROWTH + grown % network.growth
+    places = width + grown // network.growth * ESRGAN_GROWTH + grown % network.growth
     wide[: len(value), torch.cat([torch.arange(min(width, value.shape[1])), places])] = value
     return wide

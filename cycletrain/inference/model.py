@@ -12,8 +12,10 @@ from PIL import Image
 
 from cycletrain.errors import Refusal, require_counts
 from cycletrain.evaluation.resizer import Resizer
+from cycletrain.images.resize import bicubic_to
 from cycletrain.inference.convert import convert_files
 from cycletrain.inference.opening import OpenedModel
+from cycletrain.inference.size import OutputSize
 
 Location: TypeAlias = str | os.PathLike[str]
 
@@ -22,7 +24,7 @@ class Model:
     """`model` is a run folder, a weights file, or "bicubic", which needs `scale`.
 
     Images are uint8 or uint16 arrays: H x W, or H x W x C for grey, grey with alpha, RGB or RGBA. The result
-    has the same type and channels.
+    has the same type and channels, except that a grey image becomes RGB if the model colours it.
     """
 
     def __init__(
@@ -40,28 +42,31 @@ class Model:
         self._model.blend(blend, blend_with)
         self.scale = self._model.scale
 
-    def upscale(self, image: NDArray[Any], *, tile: int | None = None) -> NDArray[Any]:
-        """`tile` is in input pixels. By default it suits the network, and 0 takes the whole image at once."""
-        return _on_array(self._generator, image, tile=_checked(tile))
+    def upscale(self, image: NDArray[Any], *, tile: int | None = None, outscale: float | None = None, width: int | None = None, height: int | None = None) -> NDArray[Any]:
+        """`tile` is in input pixels. By default it suits the network, and 0 takes the whole image at once.
+
+        With `outscale`, or `width` or `height` in pixels, the model's result is then resized by bicubic.
+        """
+        return _on_array(self._generator, image, OutputSize(outscale, width, height), tile=_checked(tile))
 
     def downscale(self, image: NDArray[Any], *, noise: bool = True, seed: int = 0) -> NDArray[Any]:
         """Through the degenerator, with the noise that the run learned, if it learned any."""
         resizer = self._camera if noise else self._degenerator
-        return _on_array(resizer, image, seed=_count("seed", seed) % 2**32)
+        return _on_array(resizer, image, None, seed=_count("seed", seed) % 2**32)
 
     def upscale_files(
-        self, source: Location, target: Location, *, tile: int | None = None, overwrite: bool = False
+        self, source: Location, target: Location, *, tile: int | None = None, outscale: float | None = None, width: int | None = None, height: int | None = None, overwrite: bool = False
     ) -> list[str]:
         """As the `upscale` command. It returns what went wrong with single files of a folder."""
-        resizer, tile = self._generator, _checked(tile)
-        return convert_files(resizer, Path(source), Path(target), tile, overwrite=overwrite)
+        resizer, tile, size = self._generator, _checked(tile), OutputSize(outscale, width, height)
+        return convert_files(resizer, Path(source), Path(target), tile, size, overwrite=overwrite)
 
     def downscale_files(
         self, source: Location, target: Location, *, noise: bool = True, overwrite: bool = False
     ) -> list[str]:
         """As the `downscale` command. It returns what went wrong with single files of a folder."""
         resizer = self._camera if noise else self._degenerator
-        return convert_files(resizer, Path(source), Path(target), None, overwrite=overwrite)
+        return convert_files(resizer, Path(source), Path(target), None, None, overwrite=overwrite)
 
     @cached_property
     def _generator(self) -> Resizer:
@@ -93,7 +98,7 @@ def _count(name: str, value: Any) -> int:
     return value
 
 
-def _on_array(resizer: Resizer, image: NDArray[Any], **options: Any) -> NDArray[Any]:
+def _on_array(resizer: Resizer, image: NDArray[Any], size: OutputSize | None, **options: Any) -> NDArray[Any]:
     # As an array, a palette or CMYK image would pass for grey or RGBA.
     if isinstance(image, Image.Image) and image.mode not in ("L", "LA", "RGB", "RGBA", "I;16"):
         raise Refusal(f"The image is a Pillow image of mode {image.mode}. Convert it to RGB or RGBA first.")
@@ -110,7 +115,9 @@ def _on_array(resizer: Resizer, image: NDArray[Any], **options: Any) -> NDArray[
             "H x W x C with up to 4 channels."
         )
     try:
+        sides = size.of(samples.shape[0], samples.shape[1], resizer.scale) if size else None
         result = resizer(samples, **options)
     except Refusal as refusal:
         raise Refusal(f"The image cannot be resized: {refusal}") from refusal
-    return result[..., 0] if image.ndim == 2 else result
+    result = bicubic_to(result, *sides) if sides else result
+    return result[..., 0] if image.ndim == 2 and result.shape[2] == 1 else result

@@ -13,6 +13,7 @@ _RUN_FILES = (
     *("config.yaml", "metrics.csv", "gradient_errors.csv", "summary.json", "wandb.json", "report.html"),
     *("kernel.png", "last.ckpt", "previous.ckpt", "damaged.ckpt", "failure.txt"),
 )
+PTH_SIGNATURE = b"Exported by cycletrain"
 _MOST_NAMED = 5
 _END = 4096
 _LONGEST_HEADER = 10**8
@@ -62,6 +63,7 @@ def _is_dispensable(path: Path) -> bool:
             or (start.startswith(b"rank,runs,count,") and b"\r" not in start)  # Not once Excel has saved it.
             or (start.startswith((b'{\n  "by": ', b'{\n  "findings": ')) and _is_our_json(path))
             or {"format_version", "role", "network"} <= _safetensors_metadata(path).keys()
+            or end.endswith(PTH_SIGNATURE)
             or (path.suffix.lower() == ".onnx" and b"\x0eformat_version" in end and b"\x04role" in end)
         )
     except OSError:
