@@ -22,4 +22,11 @@ def run(arguments: argparse.Namespace) -> None:
     from cycletrain.inference.export import export
 
     blend = {"blend": arguments.blend, "blend_with": arguments.blend_with}
-    export(arguments.model, arguments.output, trust=arguments.trust, overwrite=arguments.overwrite, any_weights=arguments.any_weights, **blend)
+    export(
+        arguments.model,
+        arguments.output,
+        trust=arguments.trust,
+        overwrite=arguments.overwrite,
+        any_weights=arguments.any_weights,
+        **blend,
+    )

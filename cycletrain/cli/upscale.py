@@ -14,7 +14,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--outscale", metavar="FACTOR", type=float, help="the result's size as any multiple of the input's"
     )
-    parser.add_argument("--width", metavar="PIXELS", type=int, help="the result's width; alone, it keeps the shape")
+    parser.add_argument(
+        "--width", metavar="PIXELS", type=int, help="the result's width; alone, it keeps the shape"
+    )
     parser.add_argument("--height", metavar="PIXELS", type=int, help="the result's height, likewise")
     add_blend(parser)
 

@@ -6,6 +6,7 @@ from cycletrain.data.source import bicubic_pair
 from cycletrain.images.arrays import ImagePair
 from cycletrain.images.read import read_image
 
+PHOTOS = Path(__file__).with_name("photos")
 TRAINING = (
     "astronaut.png",
     "brick.png",
@@ -19,5 +20,4 @@ HELD_OUT = ("camera.png", "coffee.png")
 
 
 def demo_pairs(names: tuple[str, ...], scale: int) -> list[ImagePair]:
-    folder = Path(__file__).with_name("photos")
-    return [bicubic_pair(Path(name).stem, read_image(folder / name), scale) for name in names]
+    return [bicubic_pair(Path(name).stem, read_image(PHOTOS / name), scale) for name in names]

@@ -29,7 +29,17 @@ def luma(image: Tensor) -> Tensor:
 
 def as_grey(rgb: Tensor) -> Tensor:
     """The full-range grey of the same luma."""
-    return (luma(rgb) * 255 - 16) / 219
+    return full_range_grey(luma(rgb))
+
+
+def full_range_grey(studio: Tensor) -> Tensor:
+    """Stretch luma, whose black is 16 and whose white is 235, to grey from 0 to 1."""
+    return (studio * 255 - 16) / 219
+
+
+def studio_luma(grey: Tensor) -> Tensor:
+    """Return the luma of grey from 0 to 1."""
+    return (grey * 219 + 16) / 255
 
 
 def with_luma(rgb: Tensor, wanted: Tensor) -> Tensor:

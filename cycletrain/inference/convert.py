@@ -23,7 +23,13 @@ logger = logging.getLogger(__name__)
 
 
 def convert_files(
-    resizer: Resizer, source: Path, target: Path, tile: int | None, size: OutputSize | None, *, overwrite: bool
+    resizer: Resizer,
+    source: Path,
+    target: Path,
+    tile: int | None,
+    size: OutputSize | None,
+    *,
+    overwrite: bool,
 ) -> list[str]:
     """Return the problems of a folder's files, each of which is logged as it is met. A lone file's is raised.
 
@@ -57,7 +63,12 @@ def convert_files(
 
 
 def _convert(
-    resizer: Resizer, path: Path, output: Path, tile: int | None, size: OutputSize | None, advance: Callable[[float], object]
+    resizer: Resizer,
+    path: Path,
+    output: Path,
+    tile: int | None,
+    size: OutputSize | None,
+    advance: Callable[[float], object],
 ) -> None:
     picture = read_picture(path)
     if picture.unread:

@@ -71,7 +71,7 @@ def _as_pth(saved: SavedNetwork) -> bytes:
 
 def _as_esrgan(saved: SavedNetwork, network: RRDB) -> SavedNetwork:
     """The same function, in the one shape that other tools expect."""
-    if saved.scale in (1, 3) or network.growth >= ESRGAN_GROWTH:
+    if network.growth >= ESRGAN_GROWTH:
         return saved
     node = saved.node | {"growth": ESRGAN_GROWTH}
     shapes = build_network(node, saved.role).state_dict()
@@ -81,6 +81,8 @@ def _as_esrgan(saved: SavedNetwork, network: RRDB) -> SavedNetwork:
 
 def _widened(value: Tensor, like: Tensor, network: RRDB) -> Tensor:
     """Each inner layer gains channels that are always zero, and that later layers ignore."""
+    if value.shape == like.shape:
+        return value
     wide = torch.zeros_like(like)
     if value.ndim == 1:
         wide[: len(value)] = value

@@ -42,7 +42,15 @@ class Model:
         self._model.blend(blend, blend_with)
         self.scale = self._model.scale
 
-    def upscale(self, image: NDArray[Any], *, tile: int | None = None, outscale: float | None = None, width: int | None = None, height: int | None = None) -> NDArray[Any]:
+    def upscale(
+        self,
+        image: NDArray[Any],
+        *,
+        tile: int | None = None,
+        outscale: float | None = None,
+        width: int | None = None,
+        height: int | None = None,
+    ) -> NDArray[Any]:
         """`tile` is in input pixels. By default it suits the network, and 0 takes the whole image at once.
 
         With `outscale`, or `width` or `height` in pixels, the model's result is then resized by bicubic.
@@ -55,7 +63,15 @@ class Model:
         return _on_array(resizer, image, None, seed=_count("seed", seed) % 2**32)
 
     def upscale_files(
-        self, source: Location, target: Location, *, tile: int | None = None, outscale: float | None = None, width: int | None = None, height: int | None = None, overwrite: bool = False
+        self,
+        source: Location,
+        target: Location,
+        *,
+        tile: int | None = None,
+        outscale: float | None = None,
+        width: int | None = None,
+        height: int | None = None,
+        overwrite: bool = False,
     ) -> list[str]:
         """As the `upscale` command. It returns what went wrong with single files of a folder."""
         resizer, tile, size = self._generator, _checked(tile), OutputSize(outscale, width, height)

@@ -16,7 +16,7 @@ from cycletrain.evaluation.resizer import Resizer
 from cycletrain.images.pixels import to_tensor
 from cycletrain.inference.onnx_layers import LumaInColour, PaddedToFit
 from cycletrain.inference.probes import SIZES, TOLERANCE, gap_in_levels, probe
-from cycletrain.networks import Spandrel
+from cycletrain.networks import RRDB, Spandrel
 from cycletrain.runs.weights import SavedNetwork
 
 logger = logging.getLogger(__name__)
@@ -44,8 +44,10 @@ def to_onnx(network: nn.Module, saved: SavedNetwork) -> bytes:
             if (height, width) != SIZES[-1]:  # A network may have a least size.
                 raise Refusal(f"The {saved.role} cannot be written as ONNX: {refusal}.") from refusal
 
-    if isinstance(network, Spandrel) and not network.sizes.none:
-        network = PaddedToFit(network, network.sizes, saved.scale)
+    if isinstance(network, Spandrel) and not (sizes := network.sizes).none:
+        network = PaddedToFit(network, saved.scale, sizes.multiple_of, sizes.minimum, sizes.square)
+    elif isinstance(network, RRDB) and network.fold > 1:
+        network = PaddedToFit(network, saved.scale, multiple=4)
     if saved.color == "luma":
         network = LumaInColour(network, saved.scale, enlarges=enlarges)
     causes = []

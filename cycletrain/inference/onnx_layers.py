@@ -15,20 +15,22 @@ _REACH = 2
 class PaddedToFit(nn.Module):
     """Pads as spandrel does, but by arithmetic alone, since an exporter records only one side of an `if`.
 
-    `sizes` are spandrel's `SizeRequirements`. The network then finds nothing left to pad.
+    The network then finds nothing left to pad.
     """
 
-    def __init__(self, network: nn.Module, sizes: Any, scale: int) -> None:
+    def __init__(
+        self, network: nn.Module, scale: int, multiple: int, minimum: int = 0, square: bool = False
+    ) -> None:
         super().__init__()
-        self.network, self.sizes, self.scale = network, sizes, scale
+        self.network, self.scale = network, scale
+        self.multiple, self.minimum, self.square = multiple, minimum, square
 
     def forward(self, images: Tensor) -> Tensor:
-        height, width, multiple = images.shape[2], images.shape[3], self.sizes.multiple_of
+        height, width, multiple = images.shape[2], images.shape[3], self.multiple
         sides = [
-            (_larger(side, self.sizes.minimum) + multiple - 1) // multiple * multiple
-            for side in (height, width)
+            (_larger(side, self.minimum) + multiple - 1) // multiple * multiple for side in (height, width)
         ]
-        if self.sizes.square:
+        if self.square:
             sides = [_larger(*sides)] * 2
         for axis, side in enumerate(sides, start=2):
             places = torch.arange(side)
@@ -64,7 +66,9 @@ class LumaInColour(nn.Module):
         else:
             chroma = rgb = rgb[:, :, : rgb.shape[2] // scale * scale, : rgb.shape[3] // scale * scale]
             for _ in range(2):
-                chroma = F.conv2d(_mirrored(chroma, 2, _REACH * scale), self.taps, stride=(scale, 1), groups=3)
+                chroma = F.conv2d(
+                    _mirrored(chroma, 2, _REACH * scale), self.taps, stride=(scale, 1), groups=3
+                )
                 chroma = chroma.clamp(0, 1).transpose(2, 3)
         return with_luma(chroma, self.network(luma(rgb)))
 

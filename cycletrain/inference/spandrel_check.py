@@ -46,8 +46,8 @@ def why_spandrel_differs(saved: SavedNetwork, network: nn.Module) -> str | None:
 def _known_obstacle(saved: SavedNetwork, network: nn.Module) -> str | None:
     if isinstance(network, EDSR):
         return "spandrel reads no EDSR"
-    if isinstance(network, RRDB) and (saved.scale in (1, 3) or network.growth > ESRGAN_GROWTH):
-        return f"spandrel reads no RRDB of scale 1 or 3, or with a growth above {ESRGAN_GROWTH}"
+    if isinstance(network, RRDB) and (network.stages in ([], [3]) or network.growth > ESRGAN_GROWTH):
+        return f"spandrel reads no RRDB at x3, at x1 without unshuffle, or with growth above {ESRGAN_GROWTH}"
     if saved.color == "luma" and not (isinstance(network, Spandrel) and network.full_range):
         return "it has color=luma, and spandrel would neither feed it studio-range Y nor add the colour back"
     return None

@@ -45,7 +45,8 @@ class RRDB(nn.Module):
             return standard_layout(self._enlarge(lr))
         height, width = lr.shape[-2:]
         # To a multiple of 4 at either scale, which gives the same border as spandrel.
-        folded = F.pixel_unshuffle(padded(lr, -width % 4, -height % 4), self.fold)
+        right, bottom = -width % 4, -height % 4
+        folded = F.pixel_unshuffle(padded(lr, right, bottom) if right or bottom else lr, self.fold)
         return standard_layout(self._enlarge(folded)[..., : height * self.scale, : width * self.scale])
 
     def _enlarge(self, lr: Tensor) -> Tensor:

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from cycletrain.errors import Refusal, nearest
-from cycletrain.networks.layers import padded
+from cycletrain.images.pixels import full_range_grey, studio_luma
+from cycletrain.networks.layers import padded, require_switches
 from cycletrain.patching import replaced
 
 # What its architectures call these two.
@@ -27,12 +28,22 @@ class Spandrel(nn.Module):
     """`architecture` is one of spandrel's classes, and `arguments` are that class's own.
 
     The state has spandrel's keys, so spandrel reads what we save. Any image size will do.
+    `full_range` is for another trainer's one-channel network, which knows grey from 0 to 1 and not our luma.
     """
 
     def __init__(
-        self, architecture: str, channels: int, scale: int, arguments: Mapping[str, Any] | None = None
+        self,
+        architecture: str,
+        channels: int,
+        scale: int,
+        arguments: Mapping[str, Any] | None = None,
+        full_range: bool = False,
     ) -> None:
         super().__init__()
+        require_switches(full_range=full_range)
+        if full_range and channels != 1:
+            raise Refusal("full_range is for a network of one channel, which needs color=luma.")
+        self.full_range = full_range
         classes = architectures()
         if architecture not in classes:
             raise Refusal(
@@ -44,17 +55,20 @@ class Spandrel(nn.Module):
         self.model = classes[architecture](**_working_defaults(architecture, taken, given, scale) | given)
         # Only the descriptor that spandrel makes from weights knows how the network is to be called.
         descriptor = import_spandrel().MAIN_REGISTRY.load(dict(self.model.state_dict()))
-        self._sizes, self._call = descriptor.size_requirements, descriptor._call_fn
+        self.sizes, self._call = descriptor.size_requirements, descriptor._call_fn
         self.register_state_dict_post_hook(_strip_prefix)
         self.register_load_state_dict_pre_hook(_add_prefix)
 
     def forward(self, lr: Tensor) -> Tensor:
         height, width = lr.shape[-2:]
-        right, bottom = self._sizes.get_padding(width, height)
+        right, bottom = self.sizes.get_padding(width, height)
         # Always a copy: RCAN multiplies its input in place, and in a cycle that input is also a target.
         images = padded(lr, right, bottom) if right or bottom else lr.clone()
         with nullcontext() if self.training else self._fusing_in_place():
-            output = self._call(self.model, images)
+            if self.full_range:
+                output = studio_luma(self._call(self.model, full_range_grey(images)))
+            else:
+                output = self._call(self.model, images)
         scale = output.shape[-1] // images.shape[-1]
         return output[..., : height * scale, : width * scale]
 

@@ -42,6 +42,7 @@ def describe_foreign(path: Path, *, trust: bool) -> tuple[Config, int, Color, di
         "channels": channels[0],
         "scale": descriptor.scale,
         "arguments": _plain(model.hyperparameters),
+        **({"full_range": True} if channels[0] == 1 else {}),
     }
     return node, descriptor.scale, colors[channels[0]], dict(model.state_dict())
 

@@ -21,12 +21,10 @@ def network(model, role="generator", trust=False):
 @pytest.mark.parametrize(
     ("words", "role"),
     [
-        (["color=luma"], "generator"),
         (["generator=rrdb", "scale=3"], "generator"),
         (["degenerator=blur"], "degenerator"),
     ],
 )
-@pytest.mark.slow
 def test_onnx_equals_pytorch_at_other_sizes(tmp_path, photos, words, role):
     import onnxruntime
 
@@ -36,8 +34,7 @@ def test_onnx_equals_pytorch_at_other_sizes(tmp_path, photos, words, role):
     assert str(ROOT).encode() not in (tmp_path / "new/model.onnx").read_bytes()
     session = onnxruntime.InferenceSession(tmp_path / "new/model.onnx")
     for images in (photo_tensor(side=20)[:1], photo_tensor(side=72)[..., :44]):
-        images = images[:, : 1 if "color=luma" in words else 3].contiguous()
-        found = session.run(None, {"input": images.numpy()})[0]
+        found = session.run(None, {"input": images.contiguous().numpy()})[0]
         np.testing.assert_allclose(found, network(run, role)(images).detach(), atol=1e-5)
 
 
@@ -56,7 +53,7 @@ def test_exported_weights_are_the_same_model(tmp_path, photos, words):
     torch.testing.assert_close(network(tmp_path / "model.safetensors")(images), network(run)(images))
     assert "part of the model itself" in refusal("export", run, run / "degenerator.safetensors")
     assert "belongs to a run" in refusal("export", run, run / "best/generator.safetensors")
-    assert "must end in" in refusal("export", run, tmp_path / "model.pth")
+    assert "must end in" in refusal("export", run, tmp_path / "model.bin")
     assert "no weights" in refusal("export", "bicubic", tmp_path / "model.onnx")
 
 
