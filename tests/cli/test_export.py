@@ -25,6 +25,7 @@ def network(model, role="generator", trust=False):
         (["degenerator=blur"], "degenerator"),
     ],
 )
+@pytest.mark.slow
 def test_onnx_equals_pytorch_at_other_sizes(tmp_path, photos, words, role):
     import onnxruntime
 
