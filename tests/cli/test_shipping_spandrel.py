@@ -1,17 +1,22 @@
 """Exports and imports against the picture that spandrel makes. CI runs these where it is installed."""
 
 import json
+import re
+import shlex
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from PIL import Image, ImageFilter
+from safetensors.torch import load_file
 from skimage.metrics import peak_signal_noise_ratio
 
 from cycletrain import Model
 from cycletrain.runs.weights import SavedNetwork, build_network
 from tests.cli.test_export import HAS_SPANDREL
 from tests.cli.test_shipping import GREY, PICTURE, by_onnx, saved
-from tests.support import refusal, save_image, succeed, train
+from tests.support import ROOT, photo, refusal, save_image, succeed, train
 
 pytestmark = [
     pytest.mark.skipif(not HAS_SPANDREL, reason="needs the spandrel extra"),
@@ -111,3 +116,39 @@ def test_another_trainers_grey_model_always_sees_full_range_grey(tmp_path, photo
     run = train(tmp_path / "run", photos, f"init_from={public}", "recipe=supervised", "steps=2")
     succeed("export", run, tmp_path / "tuned.pth")
     assert np.abs(Model(run).upscale(GREY) - by_spandrel(tmp_path / "tuned.pth", GREY)).max() < 0.51
+
+
+@pytest.mark.slow
+def test_the_guide_leads_from_published_weights_to_a_better_model_in_spandrel(tmp_path, monkeypatch):
+    """Runs the guide's `yml`, `bash` and `py` blocks, with a smaller network and fewer steps."""
+    from spandrel.architectures.Compact import Compact
+
+    monkeypatch.chdir(tmp_path)
+    folders = {"pairs": ("astronaut", "coffee", "rocket"), "test_pairs": ("chelsea",)}
+    for folder, names in folders.items():
+        for name in names:
+            hr = Image.fromarray(photo(name)[100:196, 150:246])
+            save_image(Path(folder, "hr", f"{name}.png"), np.asarray(hr))
+            lr = hr.filter(ImageFilter.GaussianBlur(1)).reduce(4)
+            save_image(Path(folder, "lr", f"{name}.png"), np.asarray(lr))
+    published = Compact(num_feat=8, num_conv=1, upscale=4).state_dict()
+    torch.save({"params": published}, "realesr-general-x4v3.pth")
+
+    page = (ROOT / "docs/fine-tune.md").read_text(encoding="utf-8")
+    blocks = dict(re.findall(r"^```(yml|bash|py)\n(.*?)^```", page, re.M | re.S))
+    options = blocks["yml"]
+    for key, value in {"num_feat": 8, "num_conv": 1, "gt_size": 32, "total_iter": 20}.items():
+        options = re.sub(rf"{key}: \d+", f"{key}: {value}", options)
+    Path("finetune.yml").write_text(options)
+    scores = []
+    for _, command, *words in map(shlex.split, blocks["bash"].splitlines()):
+        extra = {"train": ["wandb.mode=disabled"], "evaluate": ["--json"]}.get(command, [])
+        said = succeed(command, *words, *extra).out
+        if command == "evaluate":
+            scores.append(json.loads(said)["images"]["chelsea"]["psnr"])
+    exec(blocks["py"], {})
+
+    assert scores[1] > scores[0] + 0.2
+    torch.testing.assert_close(load_file("runs/finetune/initial/generator.safetensors"), dict(published))
+    ours = Model("runs/finetune/best").upscale(PICTURE)
+    assert np.abs(by_spandrel("4x_mine.pth", PICTURE) - ours).max() < 0.51
