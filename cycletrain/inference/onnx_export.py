@@ -3,6 +3,7 @@
 import contextlib
 import io
 import logging
+import os
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -23,9 +24,10 @@ logger = logging.getLogger(__name__)
 
 # onnxruntime 1.17, which chaiNNer pins, reads up to opset 20 and IR version 9.
 _OPSET, _IR_VERSION = 18, 8
-_FATAL = 4
-# In LR pixels. No usual window divides both sides, so a network's own padding is recorded.
-_TRACED = 33, 51
+_FATAL, _STDOUT = 4, 1
+# In LR pixels. No usual window divides both sides, so a network's own padding is recorded. No padding makes
+# it square, at which DAT and its kin would take a stored mask.
+_TRACED = 33, 67
 _AXES = {0: "batch", 2: "height", 3: "width"}
 _SAME_IN_A_BATCH = 0.005
 
@@ -53,12 +55,14 @@ def to_onnx(network: nn.Module, saved: SavedNetwork) -> bytes:
     causes = []
     # The tracer follows windows and masks, in seconds. torch.export follows sizes that Python computes with.
     for record in (_traced, _exported):
+        if causes:
+            logger.info("Tracing gave no graph for every size. Trying torch.export, which can take minutes.")
         try:
             with _quietly(), torch.no_grad():
                 model = record(network.eval(), cases[0][0])
             return _checked(_labelled(model, saved), cases[1:])
         except Exception as error:  # The exporters and the runtime each have many errors of their own.
-            causes.append(first_line(error.__cause__ or error)[:200])
+            causes.append(first_line(error.__cause__ or error)[:200].rstrip("."))
     raise Refusal(
         f"The {saved.role} cannot be written as ONNX that matches PyTorch at every size. Export to "
         f".safetensors or .pth instead. The cause: {'; and '.join(dict.fromkeys(causes))}."
@@ -158,6 +162,9 @@ def _quietly() -> Iterator[None]:
     """The exporter reports its stages, and every optional library that it misses."""
     disabled = logging.root.manager.disable
     logging.disable(logging.ERROR)
+    # When the tracer fails, its C++ side prints the whole graph.
+    stdout, nowhere = os.dup(_STDOUT), os.open(os.devnull, os.O_WRONLY)
+    os.dup2(nowhere, _STDOUT)
     try:
         with (
             warnings.catch_warnings(action="ignore"),
@@ -166,4 +173,7 @@ def _quietly() -> Iterator[None]:
         ):
             yield
     finally:
+        os.dup2(stdout, _STDOUT)
+        os.close(stdout)
+        os.close(nowhere)
         logging.disable(disabled)
