@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from cycletrain.errors import Refusal, nearest
-from cycletrain.networks.layers import padded
+from cycletrain.images.pixels import full_range_grey, studio_luma
+from cycletrain.networks.layers import padded, require_switches
 from cycletrain.patching import replaced
 
 # What its architectures call these two.
@@ -27,12 +28,22 @@ class Spandrel(nn.Module):
     """`architecture` is one of spandrel's classes, and `arguments` are that class's own.
 
     The state has spandrel's keys, so spandrel reads what we save. Any image size will do.
+    `full_range` is for another trainer's one-channel network, which knows grey from 0 to 1 and not our luma.
     """
 
     def __init__(
-        self, architecture: str, channels: int, scale: int, arguments: Mapping[str, Any] | None = None
+        self,
+        architecture: str,
+        channels: int,
+        scale: int,
+        arguments: Mapping[str, Any] | None = None,
+        full_range: bool = False,
     ) -> None:
         super().__init__()
+        require_switches(full_range=full_range)
+        if full_range and channels != 1:
+            raise Refusal("full_range is for a network of one channel, which needs color=luma.")
+        self.full_range = full_range
         classes = architectures()
         if architecture not in classes:
             raise Refusal(
@@ -48,7 +59,7 @@ class Spandrel(nn.Module):
         descriptor = import_spandrel().MAIN_REGISTRY.load(dict(self.model.state_dict()))
         if descriptor.purpose == "Inpainting":
             raise Refusal(f"{architecture} is for inpainting, and needs a mask that no recipe has.")
-        self._sizes, self._call = descriptor.size_requirements, descriptor._call_fn
+        self.sizes, self._call = descriptor.size_requirements, descriptor._call_fn
         # spandrel's calls of these, which add a map of the noise level or cut tiles, take one image only.
         self._one_at_a_time = architecture in ("DRUNet", "IPT") or given.get("mode") == "FDnCNN"
         self.register_state_dict_post_hook(_strip_prefix)
@@ -56,13 +67,15 @@ class Spandrel(nn.Module):
 
     def forward(self, lr: Tensor) -> Tensor:
         height, width = lr.shape[-2:]
-        right, bottom = self._sizes.get_padding(width, height)
+        right, bottom = self.sizes.get_padding(width, height)
         # Always a copy: RCAN multiplies its input in place, and in a cycle that input is also a target.
         images = padded(lr, right, bottom) if right or bottom else lr.clone()
         with nullcontext() if self.training else self._fusing_in_place():
-            batches = images.split(1) if self._one_at_a_time else [images]
+            inputs = full_range_grey(images) if self.full_range else images
+            batches = inputs.split(1) if self._one_at_a_time else [inputs]
             outputs = [self._call(self.model, batch) for batch in batches]
         output = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+        output = studio_luma(output) if self.full_range else output
         scale = output.shape[-1] // images.shape[-1]
         return output[..., : height * scale, : width * scale]
 

@@ -76,6 +76,7 @@ def describe_foreign(path: Path, state: dict[str, Tensor]) -> tuple[Config, int,
         "channels": channels[0],
         "scale": descriptor.scale,
         "arguments": _plain(model.hyperparameters),
+        **({"full_range": True} if channels[0] == 1 else {}),
     }
     return node, descriptor.scale, colors[channels[0]], dict(model.state_dict())
 
