@@ -28,7 +28,7 @@ _ESRGAN = _WIDTH | {
     "use_pixel_unshuffle": ("unshuffle", Options.flag),
 }
 _EDSR = _WIDTH | {"num_block": ("depth", Options.count), "res_scale": ("residual_scale", Options.number)}
-_OWN = {
+_OWN: dict[str, _Arguments] = {
     **dict.fromkeys(("compact", "ultracompact", "superultracompact"), _COMPACT),
     **dict.fromkeys(("esrgan", "esrgan_lite"), _ESRGAN),
     "edsr": _EDSR,

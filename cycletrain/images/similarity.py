@@ -15,7 +15,7 @@ MAX_PSNR = 100.0
 
 _BELL = [math.exp(-((i - SSIM_WINDOW // 2) ** 2) / (2 * 1.5**2)) for i in range(SSIM_WINDOW)]
 _TAPS = [value / sum(_BELL) for value in _BELL]
-_C1, _C2 = 0.01**2, 0.03**2
+SSIM_C1, SSIM_C2 = 0.01**2, 0.03**2
 
 
 def full_precision(prediction: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
@@ -39,10 +39,10 @@ def ssim(prediction: Tensor, target: Tensor) -> Tensor:
         raise Refusal(
             f"SSIM needs {SSIM_WINDOW} pixels a side, but the image is {a.shape[-1]}x{a.shape[-2]}."
         )
-    mean_a, mean_b, squares, product = _Blur.apply(torch.stack([a, b, a * a + b * b, a * b]))
+    mean_a, mean_b, squares, product = WindowMean.apply(torch.stack([a, b, a * a + b * b, a * b]))
     means_product, means_squares = mean_a * mean_b, mean_a * mean_a + mean_b * mean_b
-    luminance = (2 * means_product + _C1) / (means_squares + _C1)
-    structure = (2 * (product - means_product) + _C2) / (squares - means_squares + _C2)
+    luminance = (2 * means_product + SSIM_C1) / (means_squares + SSIM_C1)
+    structure = (2 * (product - means_product) + SSIM_C2) / (squares - means_squares + SSIM_C2)
     return (luminance * structure).mean()
 
 
@@ -52,7 +52,7 @@ def psnr(prediction: Tensor, target: Tensor) -> Tensor:
     return (-10 * (a - b).square().flatten(1).mean(1).log10()).clamp(max=MAX_PSNR).mean()
 
 
-class _Blur(torch.autograd.Function):
+class WindowMean(torch.autograd.Function):
     """The window as sums of shifted slices. Autograd's own backward would allocate an image per slice."""
 
     @staticmethod
@@ -68,4 +68,4 @@ class _Blur(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
         # The window is symmetric, so its transpose is the same blur of the zero-padded gradient.
-        return _Blur.apply(F.pad(grad, [SSIM_WINDOW - 1] * 4))
+        return WindowMean.apply(F.pad(grad, [SSIM_WINDOW - 1] * 4))

@@ -52,7 +52,7 @@ def to_onnx(network: nn.Module, saved: SavedNetwork) -> bytes:
         network = PaddedToFit(network, saved.scale, multiple=4)
     if saved.color == "luma":
         network = LumaInColour(network, saved.scale, enlarges=enlarges)
-    causes = []
+    causes: list[str] = []
     # The tracer follows windows and masks, in seconds. torch.export follows sizes that Python computes with.
     for record in (_traced, _exported):
         if causes:

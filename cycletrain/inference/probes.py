@@ -17,7 +17,7 @@ SIZES = ((37, 29), (16, 64), (70, 45), (5, 7))
 
 def probe(height: int, width: int) -> Pixels:
     """Return a part of a photo, whose lower third is noise of full contrast."""
-    picture = np.tile(_photo(), (2, 2, 1))[:height, :width].copy()
+    picture = np.tile(_photo(), (2, 2, 1))[:height, :width].astype(np.uint8)
     noisy = picture[height - height // 3 :]
     noisy[...] = np.random.default_rng(0).integers(256, size=noisy.shape)
     return picture

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cycletrain.errors import Refusal
-from cycletrain.images.similarity import _C1, _C2, SSIM_WINDOW, _Blur, full_precision, ssim
+from cycletrain.images.similarity import SSIM_C1, SSIM_C2, SSIM_WINDOW, WindowMean, full_precision, ssim
 from cycletrain.losses.arguments import flag, require_images, whole_number
 
 _EXPONENTS = (0.0448, 0.2856, 0.3001, 0.2363, 0.1333)
@@ -53,10 +53,10 @@ class MSSSIMLoss(nn.Module):
         """SSIM's two factors at each window: luminance, and contrast with structure."""
         moments = torch.stack([a, b, a * a + b * b, a * b])
         moments = F.pad(moments, [SSIM_WINDOW // 2] * 4) if self.padded else moments
-        mean_a, mean_b, squares, product = _Blur.apply(moments)
+        mean_a, mean_b, squares, product = WindowMean.apply(moments)
         means_product, means_squares = mean_a * mean_b, mean_a * mean_a + mean_b * mean_b
-        luminance = (2 * means_product + _C1) / (means_squares + _C1)
-        return luminance, (2 * (product - means_product) + _C2) / (squares - means_squares + _C2)
+        luminance = (2 * means_product + SSIM_C1) / (means_squares + SSIM_C1)
+        return luminance, (2 * (product - means_product) + SSIM_C2) / (squares - means_squares + SSIM_C2)
 
 
 def _power(similarity: Tensor, exponent: float) -> Tensor:

@@ -24,9 +24,7 @@ class Adversarial(Recipe):
         for lr, hr in self.parts(batch):
             restored_hr = generate(lr)
             scores = verdict(self, "generator", restored_hr, hr)
-            triple = with_average(self, lr, restored_hr, hr)
-            loss = self.total(
-                "generator", reconstruction=(restored_hr, hr), scores=scores, with_average=triple
-            )
+            averaged = with_average(self, lr, restored_hr, hr)
+            loss = self.total("generator", reconstruction=(restored_hr, hr), scores=scores, **averaged)
             self.updater.backward(loss, "generator")
         self.updater.step()

@@ -32,10 +32,8 @@ class ESRGAN(Recipe):
             restored_hr = self.generator(lr)
             real_hr = unsharp_mask(hr) if self.sharpen_real else hr
             scores = verdict(self, "generator", restored_hr, real_hr)
-            triple = with_average(self, lr, restored_hr, hr)
-            loss = self.total(
-                "generator", reconstruction=(restored_hr, hr), scores=scores, with_average=triple
-            )
+            averaged = with_average(self, lr, restored_hr, hr)
+            loss = self.total("generator", reconstruction=(restored_hr, hr), scores=scores, **averaged)
             self.updater.backward(loss, "generator")
 
             # In BasicSR's order, because spectral norm refines its estimate at each forward pass.

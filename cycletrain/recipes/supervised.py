@@ -16,7 +16,7 @@ class Supervised(Recipe):
     def training_step(self, batch: Pair) -> None:
         for lr, hr in self.parts(batch):
             restored_hr = self.generator(lr)
-            triple = with_average(self, lr, restored_hr, hr)
-            loss = self.total("generator", reconstruction=(restored_hr, hr), with_average=triple)
+            averaged = with_average(self, lr, restored_hr, hr)
+            loss = self.total("generator", reconstruction=(restored_hr, hr), **averaged)
             self.updater.backward(loss, "generator")
         self.updater.step()

@@ -7,15 +7,18 @@ from cycletrain.errors import Refusal
 from cycletrain.recipes.base.recipe import Recipe
 
 
-def with_average(recipe: Recipe, lr: Tensor, prediction: Tensor, target: Tensor) -> tuple[Tensor, ...]:
-    """The pair, followed by the moving average's output for `lr`. It is empty if no term would read it."""
-    terms = recipe.terms_of("generator", "with_average")
+def with_average(
+    recipe: Recipe, lr: Tensor, prediction: Tensor, target: Tensor
+) -> dict[str, tuple[Tensor, ...]]:
+    """The keyword for `total`: the pair, and the moving average's output. Empty if no term would read it."""
+    offered = "with_average" in recipe.comparisons["generator"]  # A subclass may have its own comparisons.
+    terms = recipe.terms_of("generator", "with_average") if offered else []
     if not terms:
-        return ()
+        return {}
     if recipe.average is None:
         raise Refusal(
             f"losses.generator.{terms[0].name} is of with_average, but the generator has no moving average. "
             "Set ema_decay, such as 0.999."
         )
     with torch.no_grad():
-        return prediction, target, recipe.average.network(lr)
+        return {"with_average": (prediction, target, recipe.average.network(lr))}
