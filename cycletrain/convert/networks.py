@@ -20,14 +20,17 @@ def _same_names(read: Callable[[Options, str], object], *keys: str) -> _Argument
 
 _WIDTH: _Arguments = {"num_feat": ("width", Options.count)}
 _COMPACT = _WIDTH | {"num_conv": ("depth", Options.count)}
-_ESRGAN = _WIDTH | {
+_ESRGAN: _Arguments = _WIDTH | {
     "num_filters": ("width", Options.count),
     "num_block": ("depth", Options.count),
     "num_blocks": ("depth", Options.count),
     "num_grow_ch": ("growth", Options.count),
     "use_pixel_unshuffle": ("unshuffle", Options.flag),
 }
-_EDSR = _WIDTH | {"num_block": ("depth", Options.count), "res_scale": ("residual_scale", Options.number)}
+_EDSR: _Arguments = _WIDTH | {
+    "num_block": ("depth", Options.count),
+    "res_scale": ("residual_scale", Options.number),
+}
 _OWN: dict[str, _Arguments] = {
     **dict.fromkeys(("compact", "ultracompact", "superultracompact"), _COMPACT),
     **dict.fromkeys(("esrgan", "esrgan_lite"), _ESRGAN),
