@@ -61,7 +61,9 @@ class Request:
         plain = _plain(displace_rivals(config, named), resolve=False)
         chosen = named.intersection(_all_keys(config)).union(differences(plain, default_config()))
         chosen |= FileConfigSource.stated
-        chosen -= {"data.val_sets"} - named  # Naming one set on resume leaves the run's others.
+        # Naming one metric, callback, logger or validation set on resume leaves the run's others.
+        empty = [key for key, value in leaves(default_config()).items() if value == {} and key not in named]
+        chosen -= {key for key in empty if any(is_under(name, [key]) for name in named)}
         choices = {
             group: name
             for group, name in own["runtime"]["choices"].items()

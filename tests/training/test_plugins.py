@@ -152,6 +152,13 @@ def test_what_a_callback_gives_the_loggers_joins_the_row(tmp_path):
     assert all(row["lr-Adam"] == row["train/generator/learning_rate"] for row in rows[1:])
 
 
+def test_a_metric_that_a_resume_adds_joins_the_others(tmp_path):
+    succeed(*on_items(tmp_path, "steps=1", "+metrics.mse._target_=torchmetrics.MeanSquaredError"))
+    added = "+metrics.mae._target_=torchmetrics.MeanAbsoluteError"
+    succeed("train", f"resume={tmp_path}", "trust=true", "steps=2", added)
+    assert {"val/mse", "val/mae"} <= metrics(tmp_path)[-1].keys()
+
+
 def test_metrics_are_of_the_validation_images(tmp_path, photos):
     words = ["+metrics.mse._target_=torchmetrics.MeanSquaredError", "color=rgb", "validate_every=2"]
     run = train(tmp_path, photos, *LEAN, *words, "+metrics.worst._target_=tests.recipes.own.largest_error")
