@@ -13,8 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from cycletrain.evaluation.outputs import bicubic_output
-from cycletrain.images.arrays import ImagePair, Named, to_8_bits
-from cycletrain.images.pixels import as_floats, as_grey, round_to_8_bits, to_tensor, with_luma
+from cycletrain.images.arrays import ImagePair, Named, to_8_bits, to_16_bits
+from cycletrain.images.grey import grey_unless_coloured
+from cycletrain.images.pixels import as_floats, round_to_8_bits, to_pixels, to_tensor, with_luma
 from cycletrain.images.texture import texture_distance
 from cycletrain.images.vgg import dists_network, hub_model, load_vgg, lpips_network, require_torchvision
 
@@ -54,16 +55,17 @@ class PerceptualScores:
 
     @torch.no_grad()
     def __call__(self, output: Tensor, pair: ImagePair) -> dict[str, float]:
-        """`output` is 1 x C x H x W. One channel is luma, and gets bicubic's chroma."""
+        """Scores the picture that `upscale` would write of `output`, which is 1 x C x H x W."""
         if not self._metrics:
             return {}
         if not output.isfinite().all():
             return dict.fromkeys(self.names, math.nan)
         device, picture = output.device, as_floats(output).cpu()
         if picture.shape[1] == 1:
-            picture = with_luma(as_floats(bicubic_output(pair.lr, len(pair.hr) // len(pair.lr))), picture)
+            bicubic = bicubic_output(to_16_bits(pair.lr), len(pair.hr) // len(pair.lr))
+            picture = with_luma(as_floats(bicubic), picture)
         if pair.lr.shape[2] == 1:
-            picture = as_grey(picture).expand(-1, 3, -1, -1)
+            picture = to_tensor(grey_unless_coloured(to_pixels(picture)), "rgb")
         both = torch.cat([round_to_8_bits(picture).float(), to_tensor(to_8_bits(pair.hr), "rgb")])
         with torch.autocast(device.type, enabled=False):
             return {

@@ -66,7 +66,9 @@ def to_pixels(image: Tensor, dtype: np.dtype[Any] | type[np.uint8] = np.uint8) -
 
 
 def as_floats(image: Tensor) -> Tensor:
-    """Values from 0 to 1, of a tensor that may hold 8-bit levels to save memory."""
+    """Values from 0 to 1, of a tensor that may hold 8-bit or 16-bit levels to save memory."""
+    if image.dtype == torch.uint16:
+        return standard_layout(image.float() / 65535)
     return standard_layout(image / 255) if image.dtype == torch.uint8 else image.float()
 
 

@@ -38,7 +38,7 @@ def tiled(monkeypatch):
 
 @pytest.mark.parametrize("color", ["luma", "rgb"])
 def test_tiles_change_no_score(tmp_path, photos, tiled, color):
-    words = f"color={color}", f"data.val_hr={photos}", "steps=1"
+    words = f"color={color}", f"data.val_hr={photos}", "steps=1", "perceptual.metrics=[texture]"
     whole = train(tmp_path / "whole", photos, *words)
     scores = json.loads(succeed("evaluate", whole, photos, "--json").out)
     tiled()

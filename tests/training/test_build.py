@@ -83,7 +83,7 @@ def test_with_every_default_it_logs_checkpoints_and_stops_on_our_scores(tmp_path
     assert isinstance(recipe, LightningModule) and isinstance(data, LightningDataModule)
     best = ModelCheckpoint(tmp_path / "best", monitor="val/ssim", mode="max")
     stop = EarlyStopping("val/ssim", mode="max", min_delta=1, patience=1)
-    logger = WandbLogger(save_dir=tmp_path, offline=True)
+    logger = WandbLogger(save_dir=tmp_path, mode="offline")
     trainer = Trainer(callbacks=[best, stop], logger=logger)
     try:
         trainer.fit(recipe, datamodule=data)

@@ -46,9 +46,11 @@ def test_two_pairs_give_away_a_lopsided_blur_and_its_noise(tmp_path, photos):
     lopsided = np.roll(SLANTED, 1, axis=1)
     words = ("recipe=few_pairs", *write_pairs(tmp_path, lopsided, 3, 200), f"data.extra_hr={photos}")
     run = tmp_path / "run"
-    said = succeed(*tiny(run, photos, *words, *SMALL, "color=luma", "steps=200", "wandb.mode=offline")).err
+    words += ("color=luma", "steps=200", "wandb.mode=offline", "wandb.log_images=true")
+    said = succeed(*tiny(run, photos, *SMALL, *words)).err
     assert "the last 20% of each is held out" in said
-    assert "Training on 2 images and 4 extra HR" in said
+    assert "because they show a validation scene (1): astronaut" in said
+    assert "Training on 2 images and 3 extra HR" in said
     assert np.linalg.norm(learned_kernel(run) - lopsided) < 0.2 * np.linalg.norm(lopsided)
     assert metrics(run)[-1]["train/noise/sigma"] == pytest.approx(3 * 219 / 255, rel=0.1)
     assert Image.open(run / "kernel.png").width >= 280
