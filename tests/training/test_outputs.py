@@ -3,6 +3,7 @@
 import json
 import subprocess
 import zlib
+from functools import partial
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from PIL import Image
 
 from cycletrain.config.settings import WandbSettings
 from cycletrain.runs.folder import RunFolder
+from cycletrain.training.callbacks import progress
 from cycletrain.training.loggers import choose_mode
 from tests.support import (
     COMMAND,
@@ -182,6 +184,12 @@ def test_a_failed_save_leaves_the_last_checkpoint_whole(tmp_path, photos):
     (run / f".{zlib.crc32(b'last.ckpt'):08x}.partial").symlink_to("/dev/full")
     assert "last.ckpt cannot be written: No space left" in refusal("train", f"resume={run}", "steps=8")
     assert (run / "last.ckpt").read_bytes() == before
+
+
+def test_a_run_needs_no_progress_bar(tmp_path, photos, monkeypatch):
+    """TQDM_DISABLE=1 gives every bar this argument."""
+    monkeypatch.setattr(progress, "tqdm", partial(progress.tqdm, disable=True))
+    assert summary(train(tmp_path, photos, "steps=2"))["steps"] == 2
 
 
 def test_a_wandb_failure_does_not_end_the_run(tmp_path, photos, monkeypatch):

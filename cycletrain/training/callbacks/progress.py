@@ -22,6 +22,7 @@ class ShowProgress(AfterStepCallback):
         self._bar: tqdm[Any] | None = None
 
     def before_first_step(self, trainer: Trainer) -> None:
+        self._first_step = trainer.global_step + 1
         self._bar = tqdm(
             initial=trainer.global_step,
             total=trainer.max_steps,
@@ -35,7 +36,7 @@ class ShowProgress(AfterStepCallback):
 
     def after_step(self, trainer: Trainer) -> None:
         assert self._bar is not None
-        if self._bar.n == self._bar.initial:
+        if trainer.global_step == self._first_step:
             self._bar.unpause()  # The first step may have been compiled, and says nothing of the time left.
         if row := self._metrics.row_of(trainer.global_step):
             parts = [
